@@ -1,0 +1,29 @@
+"""Multi-stride, corrected optical flow for action recognition."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flowprep.errors import FlowprepError
+
+if TYPE_CHECKING:
+    from flowprep.correction import correct
+    from flowprep.methods.arrays import optical_flow
+    from flowprep.pipeline.extraction import extract
+    from flowprep.store import open_store
+
+__version__ = "0.1.0"
+__all__ = ["FlowprepError", "correct", "extract", "open_store", "optical_flow"]
+
+# Imported on first use, so that `flowprep --help` and trainers do not pay for Dask or Numba.
+_HOMES = {
+    "correct": "flowprep.correction",
+    "extract": "flowprep.pipeline.extraction",
+    "open_store": "flowprep.store",
+    "optical_flow": "flowprep.methods.arrays",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flowprep' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,52 @@
+"""Where flow is computed. Only this package knows CuPy and Numba, and it imports them on first use."""
+
+from functools import cache
+from typing import Any
+
+from flowprep.devices.base import Array, Device, NoCudaError
+from flowprep.errors import FlowprepError
+
+__all__ = ["DEVICE_NAMES", "Array", "Device", "NoCudaError", "check_device_name", "get_device", "is_on_gpu"]
+
+DEVICE_NAMES = ("auto", "cpu", "cuda")
+
+
+def check_device_name(name: str) -> None:
+    if name not in DEVICE_NAMES:
+        raise FlowprepError(f"device is {name!r}; use one of {', '.join(DEVICE_NAMES)}")
+
+
+def get_device(name: str = "auto", *, threads: int | None = None) -> Device:
+    """The device called `name`. "auto" is CUDA if it works, and warns if a GPU is present but unusable.
+
+    `threads` bounds the cores that the CPU device uses; by default it takes all.
+    """
+    check_device_name(name)
+    if name == "cuda" or (name == "auto" and _cuda_works()):
+        from flowprep.devices.cuda import open_cuda
+
+        return open_cuda()
+    from flowprep.devices.cpu import CpuDevice
+
+    return CpuDevice(threads)
+
+
+@cache
+def _cuda_works() -> bool:
+    import warnings
+
+    from flowprep.devices.cuda import open_cuda
+    from flowprep.devices.hardware import visible_gpus
+
+    try:
+        open_cuda()
+    except NoCudaError as error:
+        if visible_gpus():
+            warnings.warn(f"using the CPU: {error}", RuntimeWarning, stacklevel=4)
+        return False
+    return True
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Whether `array` is a CuPy array or a CUDA tensor."""
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == 2  # kDLCUDA

@@ -1,0 +1,59 @@
+"""The CPU device. The modules beside this one hold the Numba twins of the CUDA kernels."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import psutil
+
+from flowprep.devices.base import Array, Device, Level, Part, slices
+from flowprep.devices.hardware import count_cores
+
+_CACHED_PIXELS = 1 << 17  # a part this large stays in the processor's cache from one step to the next
+
+
+@cache
+def _twin(kernel: str) -> Callable[..., None]:
+    file, function = kernel.split(".")
+    return getattr(import_module(f"{__name__}.{file}"), function)
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+    xp = np
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or count_cores()
+        self.description = f"CPU, {self.threads} thread{'s' * (self.threads > 1)}"
+        self.batch_pixels = self.threads << 20
+
+    def run(
+        self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
+    ) -> None:
+        _twin(kernel)(*(np.float32(arg) if isinstance(arg, float) else arg for arg in args))
+
+    def solve_level(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
+        _twin("tvl1.solve_level")(*level[2:], images, pairs, coarse, flow)
+
+    def split(self, count: int, pixels: int) -> list[slice]:
+        return slices(count, max(1, min(_CACHED_PIXELS // pixels, count // self.threads)))
+
+    def in_parallel(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
+        if min(self.threads, len(parts)) <= 1:
+            for part in parts:
+                work(part)
+        else:
+            with ThreadPoolExecutor(self.threads) as pool:
+                list(pool.map(work, parts))
+
+    def upload(self, array: Any) -> Array:
+        return np.ascontiguousarray(array)
+
+    def download(self, array: Array) -> np.ndarray:
+        return array
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available

@@ -1,0 +1,196 @@
+"""Explicit SIMD for Numba kernels: float32 vectors that LLVM maps to AVX-512, AVX2 or NEON.
+
+Vectors support + - * / and unary minus; a scalar operand is repeated in every lane. Loads and stores take a
+C-ordered array and a flat element offset, and check no bounds.
+
+Numba's cache does not notice edits to this file: delete `__pycache__` beside it after one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+_INT = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"float32x{count}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.count))
+
+
+_FULL, _HALF = Vector(LANES), Vector(LANES // 2)
+
+
+def _ints(values: Any) -> ir.Constant:
+    values = list(values)
+    return ir.Constant(ir.VectorType(_INT, len(values)), values)
+
+
+def _repeat(builder: Any, scalar: Any, count: int) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, _INT(0))
+    return builder.shuffle_vector(single, single, _ints([0] * count))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    return lambda builder, *args: _call(builder, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, *args)
+
+
+def _lanewise(emit: Callable[..., Any], *operands: Any) -> tuple[Any, Any]:
+    """An intrinsic's signature and code generator, for `emit` applied to operands that are all made vectors."""
+    vector = next((operand for operand in operands if isinstance(operand, Vector)), _FULL)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [
+            arg if kind == vector else _repeat(builder, context.cast(builder, arg, kind, types.float32), vector.count)
+            for arg, kind in zip(args, signature.args)
+        ]
+        return emit(builder, *vectors)
+
+    return vector(*operands), generate
+
+
+def _unary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, a: _lanewise(emit, a))
+
+
+def _binary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, a, b: _lanewise(emit, a, b))
+
+
+def _overload_operator(symbol: Any, instruction: str) -> None:
+    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if Vector in (type(a), type(b)) else None)
+
+
+for _name in ("add", "sub", "mul"):
+    _overload_operator(getattr(operator, _name), f"f{_name}")
+_overload_operator(operator.truediv, "fdiv")
+_negate = _unary(lambda builder, a: builder.fneg(a))
+overload(operator.neg)(lambda a: (lambda a: _negate(a)) if isinstance(a, Vector) else None)
+
+
+def _as_ints(builder: Any, vector: Any) -> Any:
+    return builder.bitcast(vector, ir.VectorType(_INT, vector.type.count))
+
+
+def _exponent(builder: Any, a: Any) -> Any:
+    biased = builder.lshr(_as_ints(builder, a), _ints([23] * LANES))
+    return builder.sitofp(builder.sub(biased, _ints([127] * LANES)), a.type)
+
+
+def _power_of_two(builder: Any, a: Any) -> Any:
+    biased = builder.add(builder.fptosi(a, ir.VectorType(_INT, LANES)), _ints([127] * LANES))
+    return builder.bitcast(builder.shl(biased, _ints([23] * LANES)), a.type)
+
+
+splat = _unary(lambda builder, a: a)
+sqrt = _unary(_llvm("sqrt"))
+floor = _unary(_llvm("floor"))
+rint = _unary(_llvm("rint"))
+absolute = _unary(_llvm("fabs"))
+exponent = _unary(_exponent)  # floor(log2(a)) of a positive, normal number
+power_of_two = _unary(_power_of_two)  # 2 ** a for a whole a from -126 to 127
+copysign = _binary(_llvm("copysign"))
+# If `a` is NaN, both give `b`.
+minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+# `a` moved one lane up with the last lane of `before` in front; and one lane down, with the first of `after` behind.
+shift_up = _binary(lambda builder, before, a: builder.shuffle_vector(before, a, _ints(range(LANES - 1, 2 * LANES - 1))))
+shift_down = _binary(lambda builder, a, after: builder.shuffle_vector(a, after, _ints(range(1, LANES + 1))))
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+    return _lanewise(_llvm("fmuladd"), a, b, c)
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    """`yes` where a < b, and `no` elsewhere."""
+    return _lanewise(lambda builder, a, b, *rest: builder.select(builder.fcmp_ordered("<", a, b), *rest), a, b, yes, no)
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    """0, 1, ... 15."""
+    return _FULL(), lambda *_: ir.Constant(ir.VectorType(ir.FloatType(), LANES), list(map(float, range(LANES))))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, taken in order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType(), ir.FloatType()(0), args[0])
+
+    return types.float32(vector), generate
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, count: int) -> Any:
+    """A pointer to `count` elements of the array args[0], from the offset args[1]."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    element = context.get_data_type(signature.args[0].dtype)
+    return builder.bitcast(builder.gep(data, [args[1]], inbounds=True), ir.VectorType(element, count).as_pointer())
+
+
+def _loader(vector: Vector) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        loaded = builder.load(_address(context, builder, signature, args, vector.count), align=1)
+        is_float = signature.args[0].dtype == types.float32
+        return loaded if is_float else builder.uitofp(loaded, context.get_value_type(vector))
+
+    return intrinsic(lambda _, array, offset: (vector(array, types.intp), generate))
+
+
+load, load_half = _loader(_FULL), _loader(_HALF)  # 16 or 8 float32 or uint8 elements
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write the lanes. Into an integer array they are truncated, and must be within its range."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = args[2]
+        if array.dtype != types.float32:
+            value = builder.fptosi(value, ir.VectorType(_INT, vector.count))
+            if array.dtype.bitwidth < 32:
+                value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), vector.count))
+        builder.store(value, _address(context, builder, signature, args, vector.count), align=1)
+
+    return types.void(array, types.intp, vector), generate
+
+
+@intrinsic
+def load_transposed(_: Any, array: Any, offset: Any) -> Any:
+    """The 16 columns of the 16x16 block at `offset`, as a tuple."""
+    result = types.UniTuple(_FULL, LANES)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = _address(context, builder, signature, args, LANES)
+        rows = [builder.load(builder.gep(first, [_INT(row)]), align=4) for row in range(LANES)]
+        half = LANES // 2
+        weaves = [_ints(start + lane // 2 + lane % 2 * LANES for lane in range(LANES)) for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], weave) for i in range(half) for weave in weaves]
+        return context.make_tuple(builder, result, rows)
+
+    return result(array, types.intp), generate

@@ -1,0 +1,78 @@
+"""The CUDA device: it launches the kernels in `kernels/` through a runtime."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from flowprep.devices.base import Array, Device, Level, Part, slices
+from flowprep.devices.cuda import runtime as runtimes
+from flowprep.devices.cuda.tvl1 import STREAMS, LevelSolver
+
+
+def open_cuda() -> "CudaDevice":
+    """The current GPU. Raises NoCudaError."""
+    return _device_of(runtimes.open_runtime())
+
+
+@cache
+def _device_of(runtime: runtimes.Runtime) -> "CudaDevice":
+    return CudaDevice(runtime)
+
+
+class CudaDevice(Device):
+    kind = "cuda"
+
+    def __init__(self, runtime: runtimes.Runtime) -> None:
+        self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
+        self.batch_pixels = runtime.limits.processors * 200_000
+        self.levels = LevelSolver(runtime)
+
+    def run(
+        self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
+    ) -> None:
+        threads, *rest = items if isinstance(items, tuple) else (items,)
+        if threads and all(rest):
+            grid = (-(-threads // block), *rest)
+            self.runtime.launch(kernel, grid, block, [_argument(kernel, arg) for arg in args], shared_bytes)
+
+    def solve_level(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
+        self.levels.solve(level, images, pairs, coarse, flow)
+
+    def split(self, count: int, pixels: int) -> list[slice]:
+        """One stream's launches fill the gaps that the other's leave, at the end of a level and on tiny levels."""
+        return slices(count, -(-count // STREAMS) if count * pixels > self.batch_pixels // 8 else count)
+
+    def in_parallel(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
+        self.runtime.on_streams(work, parts)
+        if self.levels.has_stalled():
+            warnings.warn(
+                "the GPU did not run a pair's blocks together, as under MPS limits; using the slower tiled kernel",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self.runtime.on_streams(work, parts)
+
+    def upload(self, array: Any) -> Array:
+        return self.xp.asarray(array, order="C")
+
+    def download(self, array: Array) -> np.ndarray:
+        return self.runtime.download(array)
+
+    def free_bytes(self) -> int:
+        return self.runtime.free_bytes()
+
+    def release_memory(self) -> None:
+        self.runtime.release_memory()
+
+
+def _argument(kernel: str, arg: Any) -> Any:
+    if isinstance(arg, int):
+        return np.int32(arg)
+    if isinstance(arg, float):
+        return np.float32(arg)
+    if not arg.flags.c_contiguous:
+        raise ValueError(f"{kernel} was given an array that is not in C order")
+    return arg

@@ -1,0 +1,130 @@
+"""The seam between the CUDA device and CuPy. Tests put the CPU emulator in its place."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from flowprep.devices.base import Array, NoCudaError, Part
+from flowprep.devices.cuda.sources import load_source
+from flowprep.devices.hardware import cupy_requirement, visible_gpus
+
+
+class Limits(NamedTuple):
+    processors: int
+    shared_bytes_per_block: int
+
+
+class Runtime(Protocol):
+    xp: Any
+    name: str
+    limits: Limits
+
+    def launch(
+        self, kernel: str, grid: tuple[int, ...], block: int, args: Sequence[Any], shared_bytes: int
+    ) -> None: ...
+    def blocks_per_processor(self, kernel: str, block: int, shared_bytes: int) -> int: ...
+    def on_streams(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None: ...
+    def download(self, array: Array) -> np.ndarray: ...
+    def free_bytes(self) -> int: ...
+    def release_memory(self) -> None: ...
+
+
+def open_runtime() -> Runtime:
+    """The runtime of the current GPU."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # what CuPy warns of at import ends in an error below if it matters
+            import cupy
+    except ImportError as error:
+        gpus = visible_gpus()
+        if not gpus:
+            raise NoCudaError("no NVIDIA GPU is visible; use --device cpu") from None
+        reason = "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load ({_first_line(error)})"
+        raise NoCudaError(f"{reason}; run: pip install '{cupy_requirement(gpus[0].driver)}'") from None
+    try:
+        return _runtime_of(cupy.cuda.runtime.getDevice())
+    except (RuntimeError, OSError) as error:
+        gpus = visible_gpus()
+        advice = f"run: pip install '{cupy_requirement(gpus[0].driver)}'" if gpus else "use --device cpu"
+        raise NoCudaError(f"CUDA does not start ({_first_line(error)}); {advice}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip("= ")), type(error).__name__)
+
+
+@cache
+def _runtime_of(index: int) -> "CupyRuntime":
+    return CupyRuntime(index)
+
+
+class CupyRuntime:
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.xp, self.name = cupy, properties["name"].decode()
+        self.limits = Limits(properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"])
+        if properties["major"] < 7:
+            raise NoCudaError(f"{self.name} is too old: the kernels need compute capability 7.0; use --device cpu")
+        if cupy.cuda.nvrtc.getVersion() < (12, 3):
+            raise RuntimeError("the kernels need NVRTC 12.3 or later")
+        self._modules: dict[str, Any] = {}
+        self._functions: dict[str, Any] = {}
+        self._local = threading.local()
+
+    def _function(self, kernel: str) -> Any:
+        if kernel not in self._functions:
+            file, name = kernel.split(".")
+            if file not in self._modules:
+                source = load_source(file)
+                self._modules[file] = self.xp.RawModule(code=source.code, options=source.options)
+            function = self._modules[file].get_function(name)
+            function.max_dynamic_shared_size_bytes = self.limits.shared_bytes_per_block
+            self._functions[kernel] = function
+        return self._functions[kernel]
+
+    def launch(self, kernel: str, grid: tuple[int, ...], block: int, args: Sequence[Any], shared_bytes: int) -> None:
+        self._function(kernel)(grid, (block,), tuple(args), shared_mem=shared_bytes)
+
+    def blocks_per_processor(self, kernel: str, block: int, shared_bytes: int) -> int:
+        occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+        return occupancy(self._function(kernel).kernel.ptr, block, shared_bytes)
+
+    def on_streams(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
+        """Queue each part on a stream of its own, after what the current stream holds, and wait for them."""
+        cuda = self.xp.cuda
+        streams = self._local.__dict__.setdefault("streams", [])
+        streams += [cuda.Stream(non_blocking=True) for _ in parts[len(streams) :]]
+        ready = cuda.get_current_stream().record()
+        try:
+            for stream, part in zip(streams, parts):
+                stream.wait_event(ready)
+                with stream:
+                    work(part)
+        finally:  # also after an error: the caller's arrays must outlive the kernels that use them
+            for stream in streams:
+                self._wait(stream)
+
+    def _wait(self, stream: Any) -> None:
+        """Sleep until `stream` is done. Its own `synchronize` would spin on a core that decoding needs."""
+        stream.record(self.xp.cuda.Event(block=True, disable_timing=True)).synchronize()
+
+    def download(self, array: Array) -> np.ndarray:
+        pinned = self.xp.cuda.alloc_pinned_memory(array.nbytes)
+        host = np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
+        array.get(out=host, blocking=False)
+        self._wait(self.xp.cuda.get_current_stream())
+        return host
+
+    def free_bytes(self) -> int:
+        pool = self.xp.get_default_memory_pool()
+        free = self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def release_memory(self) -> None:
+        self.xp.get_default_memory_pool().free_all_blocks()

@@ -1,0 +1,123 @@
+"""Launching one TV-L1 level: on the resident kernel if the device can hold a pair, else on the tiled one."""
+
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowprep.devices.base import Array, Level, slices
+from flowprep.devices.cuda.runtime import Runtime
+
+STREAMS = 2
+ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
+_MOST_THREADS = 512
+_TILE_LANES = _TILE_GROUPS = 16
+_TILED_SCRATCH_BYTES = 1 << 28
+_RESIDENT = "tvl1_resident.resident_level"
+_LEVEL = np.dtype(
+    [(name, "f4" if kind is float else "i4") for name, kind in Level.__annotations__.items()]
+    + [(name, "i4") for name in ("coarse_width", "coarse_height", "lanes", "groups")]
+)
+
+
+class Bands(NamedTuple):
+    """A pair as `count` blocks of `groups` rows of `lanes` threads."""
+
+    lanes: int
+    groups: int
+    count: int
+
+
+def _threads(lanes: int, groups: int) -> int:
+    return -(-lanes * groups // 32) * 32
+
+
+def _shared_bytes(lanes: int, groups: int) -> int:
+    planes, edge, scratch = 32 * (56 * ROWS + 32), 1024, 72
+    return _threads(lanes, groups) // 32 * planes + -(-lanes // 32) * edge + scratch
+
+
+def _describe(level: Level, coarse: Array, lanes: int, groups: int) -> Any:
+    return np.array((*level, coarse.shape[3], coarse.shape[2], lanes, groups), _LEVEL)[()]
+
+
+class LevelSolver:
+    patience = 1 << 21  # polls of global memory that a thread may spend waiting: about a second
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.xp = runtime, runtime.xp
+        self.use_resident = True
+        self.choose_bands = cache(self._choose_bands)
+        self._local = threading.local()
+
+    def solve(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
+        bands = self.choose_bands(level.width, level.height) if self.use_resident else None
+        if bands:
+            self._solve_resident(level, bands, images, pairs, coarse, flow)
+            return
+        for part in slices(len(pairs), max(1, _TILED_SCRATCH_BYTES // (60 * level.width * level.height))):
+            self._solve_tiled(level, images, pairs[part], coarse[part], flow[part])
+
+    def has_stalled(self) -> bool:
+        """Whether one of this thread's finished launches gave up waiting. If so, later ones use the tiled kernel."""
+        flags = self._local.__dict__.pop("flags", [])
+        stalled = any(int(flag[0]) for flag in flags)
+        self.use_resident &= not stalled
+        return stalled
+
+    def _choose_bands(self, width: int, height: int) -> Bands | None:
+        """The shape that takes the least of the device per pair. Every stream must be able to hold a pair."""
+        lanes, limits = -(-width // 4), self.runtime.limits
+        costs = {}
+        for groups in range(1, min(_MOST_THREADS // lanes, -(-height // ROWS)) + 1):
+            if _shared_bytes(lanes, groups) > limits.shared_bytes_per_block:
+                break
+            count = -(-height // (groups * ROWS))
+            blocks = self.runtime.blocks_per_processor(_RESIDENT, _threads(lanes, groups), _shared_bytes(lanes, groups))
+            if STREAMS * count <= blocks * limits.processors:
+                mail = 1 + (count > 1) * self.mail_cost / groups
+                alone = 1 + (blocks == 1) * self.alone_cost  # nothing else runs while a lone block waits at a barrier
+                costs[Bands(lanes, groups, count)] = count / blocks * mail * alone
+        return min(costs, key=costs.__getitem__, default=None)
+
+    mail_cost, alone_cost = 0.4, 0.15
+
+    def _solve_resident(
+        self, level: Level, bands: Bands, images: Array, pairs: Array, coarse: Array, flow: Array
+    ) -> None:
+        lanes, groups, count = bands
+        blocks = len(pairs) * count
+        post = self.xp.zeros((1 + blocks * (2 + 6 * lanes * (count > 1)), 4), np.float32)
+        flags = self._local.__dict__.setdefault("flags", [])
+        if not flags or coarse.shape[2] == 0:  # one flag for all the levels of a part, made on that part's stream
+            flags.append(self.xp.zeros(1, np.int32))
+        described = _describe(level, coarse, lanes, groups)
+        args = (described, np.int32(count), images, pairs, coarse, flow, post, np.int32(self.patience), flags[-1])
+        self.runtime.launch(_RESIDENT, (blocks,), _threads(lanes, groups), args, _shared_bytes(lanes, groups))
+
+    def _solve_tiled(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
+        xp, count, pitch = self.xp, len(pairs), -(-level.width // 4) * 4
+        lanes, groups = _TILE_LANES, _TILE_GROUPS
+        across = max(1, -(-(level.width - 2 * HALO) // (4 * lanes - 2 * HALO)))
+        tiles = across * max(1, -(-(level.height - 2 * HALO) // (ROWS * groups - 2 * HALO)))
+        state = xp.empty((2, count, 6, level.height, pitch), np.float32)
+        data = xp.empty((count, 3, level.height, pitch), np.float32)
+        progress, changes = xp.zeros((count, 3), np.int32), xp.empty((count, tiles), np.float32)
+        described, pixel_blocks = _describe(level, coarse, lanes, groups), -(-pitch * level.height // 256)
+
+        def launch(name: str, *args: Any, blocks: int = pixel_blocks, threads: int = 256, shared: int = 0) -> None:
+            args = tuple(np.int32(arg) if isinstance(arg, int) else arg for arg in args)
+            self.runtime.launch(f"tvl1_tiled.{name}", (blocks, count), threads, (described, *args), shared)
+
+        launch("start", coarse, state)
+        at_once = 2 if level.tolerance else HALO  # the stop test looks at every second iteration
+        for warp in range(level.warps):
+            launch("linearise", images, pairs, state, progress, data)
+            for done in range(0, level.iterations, at_once):
+                args = (min(at_once, level.iterations - done), warp + done > 0, across, state, data, progress, changes)
+                launch("iterate", *args, blocks=tiles, threads=lanes * groups, shared=_shared_bytes(lanes, groups))
+                launch("advance", tiles, changes, progress, blocks=1, threads=32)
+                if level.tolerance and done % 16 == 14 and self.runtime.download(progress)[:, 1].all():
+                    break
+        launch("finish", state, progress, flow)

@@ -1,0 +1,26 @@
+"""The errors that flowprep raises on purpose. Anything else is a bug."""
+
+
+class FlowprepError(ValueError):
+    """Something the user can put right. The command line prints the message and exits with 2."""
+
+
+class NotStoredError(FlowprepError, KeyError):
+    """The store does not hold the video or stack that was asked for."""
+
+    __str__ = ValueError.__str__  # KeyError would quote the message
+
+
+class DamagedStoreError(FlowprepError):
+    """A shard cannot be read back."""
+
+
+class VideoError(FlowprepError):
+    """One video cannot be processed. A run records it and goes on."""
+
+    def __init__(self, stage: str, reason: str) -> None:
+        super().__init__(stage, reason)
+        self.stage, self.reason = stage, reason
+
+    def __str__(self) -> str:
+        return self.reason

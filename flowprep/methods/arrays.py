@@ -1,0 +1,68 @@
+"""Flow for frames that are already in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from flowprep.devices import Array, Device, is_on_gpu
+from flowprep.devices.base import slices
+from flowprep.devices.foreign import adopt
+from flowprep.errors import FlowprepError
+from flowprep.limits import MAX_STRIDE, check_flow_size, whole_number
+from flowprep.methods import MethodSpec, method_spec
+from flowprep.methods.window import Window
+
+
+def optical_flow(
+    frames: Any, stride: int = 1, *, method: str = "tvl1", preset: str = "deep", device: str = "auto", **overrides: Any
+) -> Any:
+    """Flow from each frame t to frame t + `stride`.
+
+    Parameters
+    ----------
+    frames : (T, H, W) grey or (T, H, W, 3) RGB, uint8. A CuPy array or CUDA tensor is solved on its GPU.
+    method : tvl1, ldof, deepflow, epicflow, farneback or dis
+    preset : deep or denseflow
+    device : auto, cpu or cuda
+    overrides : parameters of the method, such as ``warps=5``
+
+    Returns
+    -------
+    (T - stride, 2, H, W) float32, of the same kind and in the same place as `frames`: (u, v) in pixels,
+    rightwards and downwards, limited to ± the frame's width and height.
+    """
+    spec, stride = method_spec(method, preset, overrides), whole_number("stride", stride, 1, MAX_STRIDE)
+    with adopt(frames, device) as (chosen, array, give_back):
+        if array.dtype != np.uint8 or not (array.ndim == 3 or array.shape[3:] == (3,)):
+            raise FlowprepError(
+                f"frames are {array.dtype} of shape {array.shape}; give uint8 of shape (T, H, W) or (T, H, W, 3)"
+            )
+        if len(array) <= stride:
+            raise FlowprepError(f"stride {stride} needs at least {stride + 1} frames, and there are {len(array)}")
+        check_flow_size(array.shape[2], array.shape[1])
+        return give_back(solve_frames(chosen, spec, array, stride))
+
+
+def solve_frames(device: Device, method: MethodSpec, frames: Array, stride: int) -> Array:
+    """`optical_flow` on a given device, for checked input."""
+    count, height, width = frames.shape[:3]
+    window = Window(device, [method], height, width, reach=stride, most_pairs=count)
+    stays = is_on_gpu(frames) or device.kind == "cpu"
+    result = (device.xp if stays else np).empty((count - stride, 2, height, width), np.float32)
+    for part in slices(count, window.batch_frames):
+        window.push({method.name: _as_input(device, device.upload(frames[part]), method.cls.colour)})
+        firsts = np.arange(max(0, part.start - stride), part.stop - stride)
+        if len(firsts):
+            flow = window.solve(method.name, np.stack([firsts, firsts + stride], axis=1), {})
+            result[firsts[0] : firsts[-1] + 1] = flow if stays else device.download(flow)
+    return result
+
+
+def _as_input(device: Device, frames: Array, colour: bool) -> Array:
+    if colour == (frames.ndim == 4):
+        return frames
+    if colour:
+        return frames[..., None].repeat(3, axis=3)
+    grey, pixels = device.xp.empty(frames.shape[:3], np.uint8), frames.shape[1] * frames.shape[2]
+    device.run("colour.to_grey", frames, pixels, grey, items=(pixels, len(frames)))
+    return grey

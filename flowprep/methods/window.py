@@ -1,0 +1,83 @@
+"""A sliding window of prepared frames, with batches sized to the device's free memory."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from flowprep.devices import Array, Device
+from flowprep.errors import FlowprepError
+from flowprep.methods import MethodSpec
+from flowprep.methods.base import Memo, Workspace
+
+_MOST_PAIRS = 4096
+_CONSUMER_BYTES_PER_PIXEL = 8  # what the caller makes of a result, such as its quantised form
+
+
+class Window:
+    """Keeps the latest frames of a stream, prepared for each method. Frames are numbered as they are pushed.
+
+    Parameters
+    ----------
+    reach : the largest distance between the two frames of a pair
+    pairs_per_frame : how many pairs each new frame tends to bring
+    memory_share : the part of the device's free memory to plan for
+    most_pairs : an upper bound on the batch size
+
+    Attributes
+    ----------
+    batch_frames : frames to push between solves; all pairs that end in them stay solvable
+    batch_pairs : most pairs for one `solve`
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        methods: Sequence[MethodSpec],
+        height: int,
+        width: int,
+        *,
+        reach: int,
+        pairs_per_frame: int = 1,
+        memory_share: float = 0.6,
+        most_pairs: int = _MOST_PAIRS,
+    ) -> None:
+        needs = [method.cls.memory_bytes(method.params, height, width) for method in methods]
+        slot_bytes = sum(slot for slot, _ in needs)
+        pair_bytes = max((pair for _, pair in needs), default=0) + _CONSUMER_BYTES_PER_PIXEL * height * width
+        free_bytes = device.free_bytes()
+        least_bytes = (reach + 2) * slot_bytes + pair_bytes
+        if least_bytes > free_bytes:
+            raise OutOfMemoryError(
+                f"stride {reach} at {width}x{height} needs {least_bytes / 2**30:.1f} GiB on the device, and "
+                f"{free_bytes / 2**30:.1f} GiB are free; use --short-side or a smaller stride"
+            )
+        affordable = (memory_share * free_bytes - reach * slot_bytes) / (pair_bytes + slot_bytes / pairs_per_frame)
+        useful = -(-device.batch_pixels // (height * width))
+        self.batch_pairs = max(1, min(int(affordable), useful, most_pairs, _MOST_PAIRS))
+        self.batch_frames = max(1, self.batch_pairs // pairs_per_frame)
+        self.workspace = Workspace(device, height, width, slots=reach + self.batch_frames)
+        self.methods = {method.name: method.cls(method.params, self.workspace) for method in methods}
+        self.pushed = 0
+
+    def push(self, frames: Mapping[str, Array]) -> None:
+        """Append the same 1 to `batch_frames` frames for every method: its name -> its view of them, on the device."""
+        memo: Memo = {}
+        count = len(next(iter(frames.values())))
+        slots = (np.arange(self.pushed, self.pushed + count) % self.workspace.slots).astype(np.int32)
+        for name, method in self.methods.items():
+            method.prepare(frames[name], slots, memo)
+        self.pushed += count
+
+    def solve(self, name: str, pairs: np.ndarray, memo: Memo) -> Array:
+        """(N, 2, H, W) float32 flow on the device for (N, 2) frame numbers, limited to ± the width and height."""
+        workspace = self.workspace
+        if pairs.min() < max(0, self.pushed - workspace.slots) or pairs.max() >= self.pushed:
+            raise IndexError(f"frames {pairs.min()} to {pairs.max()} are not all in the window ending at {self.pushed}")
+        flow = self.methods[name].solve(np.ascontiguousarray(pairs % workspace.slots, np.int32), memo)
+        items = (-(-workspace.width * workspace.height // 4), len(flow))
+        workspace.device.run("correction.limit", flow, workspace.width, workspace.height, items=items)
+        return flow
+
+
+class OutOfMemoryError(FlowprepError, MemoryError):
+    """Not even one pair fits the device."""

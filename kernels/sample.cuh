@@ -1,0 +1,56 @@
+// Sampling float32 images between pixels. Positions count from the first pixel's centre.
+
+constexpr int BORDER = 4;  // replicated pixels around each pyramid image; devices/base.py has the same constant
+
+// x, y >= 0. The far edge is replicated.
+__device__ __forceinline__ float bilinear(const float* __restrict__ image, int pitch, int width, int height, float x, float y) {
+    const int x0 = min((int)x, width - 1), y0 = min((int)y, height - 1);
+    const int x1 = min(x0 + 1, width - 1), upper = y0 * pitch, lower = min(y0 + 1, height - 1) * pitch;
+    const float fx = x - x0, fy = y - y0;
+    const float left = fmaf(fy, image[lower + x0] - image[upper + x0], image[upper + x0]);
+    const float right = fmaf(fy, image[lower + x1] - image[upper + x1], image[upper + x1]);
+    return fmaf(fx, right - left, left);
+}
+
+// Catmull-Rom weights, with those of taps outside the image moved to the edge pixel. Returns the second tap's pixel.
+__device__ __forceinline__ int cubic_weights(float position, int size, float (&w)[4]) {
+    position = fminf(fmaxf(position, -1.f), (float)size);
+    const float below = floorf(position), t = position - below;
+    const int base = (int)below;
+    w[0] = t * fmaf(t, fmaf(t, -.5f, 1.f), -.5f);
+    w[1] = fmaf(t * t, fmaf(t, 1.5f, -2.5f), 1.f);
+    w[2] = t * fmaf(t, fmaf(t, -1.5f, 2.f), .5f);
+    w[3] = t * t * fmaf(t, .5f, -.5f);
+    if (base < 1) w[1] += w[0], w[0] = 0.f;
+    if (base < 0) w[2] += w[1], w[1] = 0.f;
+    if (base >= size - 2) w[2] += w[3], w[3] = 0.f;
+    if (base >= size - 1) w[1] += w[2], w[2] = 0.f;
+    if (base >= size) w[0] += w[1], w[1] = 0.f;
+    return base;
+}
+
+__device__ __forceinline__ float weigh(const float (&w)[4], float a, float b, float c, float d) {
+    return fmaf(w[3], d, fmaf(w[2], c, fmaf(w[1], b, w[0] * a)));
+}
+
+// The bicubic sample of a bordered image and of its central differences: (value, d/dx, d/dy).
+// Interpolating differences equals differencing interpolated values, so 32 taps of the image serve all three.
+// `image` points at pixel (0, 0).
+__device__ __forceinline__ float3 bicubic_with_gradient(const float* __restrict__ image, int width, int height, float x, float y) {
+    float wx[4], wy[4], smooth[6], slope[4];
+    const int pitch = width + 2 * BORDER;
+    const int left = cubic_weights(x, width, wx) - 2, top = cubic_weights(y, height, wy) - 2;
+    const float* rows[6];
+#pragma unroll
+    for (int i = 0; i < 6; ++i) rows[i] = image + ((top + i) * pitch + left);
+#pragma unroll
+    for (int j = 0; j < 6; ++j) {
+        const float a = rows[1][j], b = rows[2][j], c = rows[3][j], d = rows[4][j];
+        smooth[j] = weigh(wy, a, b, c, d);
+        if (j > 0 && j < 5) slope[j - 1] = weigh(wy, b - rows[0][j], c - a, d - b, rows[5][j] - c);
+    }
+    return make_float3(
+        weigh(wx, smooth[1], smooth[2], smooth[3], smooth[4]),
+        .5f * weigh(wx, smooth[2] - smooth[0], smooth[3] - smooth[1], smooth[4] - smooth[2], smooth[5] - smooth[3]),
+        .5f * weigh(wx, slope[0], slope[1], slope[2], slope[3]));
+}

@@ -1,0 +1,134 @@
+// One TV-L1 level of any size, with the state in global memory. No block waits for another: tiles overlap by
+// a halo, and a launch runs as many iterations as the halo is wide.
+//
+// state: (2, N, 6, height, pitch) float32, planes u, v, pux, puy, pvx, pvy; a launch reads one side and writes the other.
+// data:  (N, 3, height, pitch) float32, planes gx, gy, rho. `pitch` is the width padded on the left to a multiple of 4.
+// progress: (N,), zeroed before `start`.
+// Launch: grid y = N; one thread per padded pixel along x, unless stated. CPU twin: devices/cpu/tvl1.py.
+// nvrtc: --use_fast_math --fmad=false
+#include "common.cuh"
+#include "sample.cuh"
+#include "tvl1_tile.cuh"
+
+constexpr int HALO = 4;
+
+struct Progress { int side, converged; float budget; };
+
+struct Layout {
+    int pitch, padding, area;
+    __device__ __forceinline__ Layout(const Level& level)
+        : pitch((level.width + 3) / 4 * 4), padding(pitch - level.width), area(pitch * level.height) {}
+    __device__ __forceinline__ size_t state(int side) const { return ((size_t)side * gridDim.y + blockIdx.y) * 6 * area; }
+    __device__ __forceinline__ size_t data() const { return (size_t)blockIdx.y * 3 * area; }
+};
+
+// Enlarges the coarser level's flow. The duals count as zero until `iterate` has written them.
+extern "C" __global__ void start(const Level level, const float* __restrict__ coarse, float* __restrict__ state) {
+    const Layout layout(level);
+    const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch;
+    if (i >= layout.area) return;
+    for (int c = 0; c < 2; ++c)
+        state[layout.state(0) + c * layout.area + i] = x < 0 ? 0.f : start_flow(level, coarse, blockIdx.y, c, x, y);
+}
+
+// Begins a warp.
+extern "C" __global__ void linearise(
+    const Level level, const float* __restrict__ images, const int2* __restrict__ pairs,
+    const float* __restrict__ state, Progress* progress, float* __restrict__ data)
+{
+    const Layout layout(level);
+    const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch, pair = blockIdx.y;
+    if (i >= layout.area) return;
+    if (i == 0) progress[pair].converged = 0, progress[pair].budget = 0.f;
+    const float* const flow = state + layout.state(progress[pair].side) + i;
+    const float *const first = image_in_slot(level, images, pairs[pair].x), *const second = image_in_slot(level, images, pairs[pair].y);
+    const float3 term = x < 0 ? make_float3(0.f, 0.f, 0.f) : data_term(level, first, second, x, y, flow[0], flow[layout.area]);
+    float* const out = data + layout.data() + i;
+    out[0] = term.x, out[layout.area] = term.y, out[2 * layout.area] = term.z;
+}
+
+// Runs 1 <= count <= HALO iterations. changes: (N, tiles), the last iteration's sum of squared changes.
+// Launch: `across` * down tiles along x, counted from the bottom right; lanes * groups threads, whole warps.
+extern "C" __global__ void __launch_bounds__(256, 2) iterate(
+    const Level level, int count, int has_duals, int across, float* state, const float* __restrict__ data,
+    const Progress* progress, float* changes)
+{
+    if (progress[blockIdx.y].converged) return;
+    const Layout layout(level);
+    const int t = threadIdx.x, group = t / level.lanes, lane = t % level.lanes;
+    const int column = blockIdx.x % across, row = blockIdx.x / across, wide = 4 * level.lanes, tall = ROWS * level.groups;
+    const int left = level.width - wide - column * (wide - 2 * HALO), top = level.height - tall - row * (tall - 2 * HALO);
+    const int x = left + 4 * lane, y = top + ROWS * group, side = progress[blockIdx.y].side;
+    // A halo is needed only where the tile's edge is not the image's.
+    const bool kept_column = x + 3 >= 0 && (left <= 0 || x >= left + HALO) && (column == 0 || x < left + wide - HALO);
+    const float* const from = state + layout.state(side);
+    float* const to = state + layout.state(1 - side);
+
+    Tile tile(level, x, y);
+    int kept_rows = 0;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        const bool inside = x + 3 >= 0 && y + r >= 0;
+        auto fetch = [&](const float* planes, int plane, bool wanted) {
+            const float* const source = planes + (plane * layout.area + (y + r) * layout.pitch + x + layout.padding);
+            return inside && wanted ? *reinterpret_cast<const float4*>(source) : make_float4(0.f, 0.f, 0.f, 0.f);
+        };
+        unpack(fetch(from, 0, true), tile.u[r]), unpack(fetch(from, 1, true), tile.v[r]);
+        unpack(fetch(from, 2, has_duals), tile.pux[r]), unpack(fetch(from, 3, has_duals), tile.puy[r]);
+        unpack(fetch(from, 4, has_duals), tile.pvx[r]), unpack(fetch(from, 5, has_duals), tile.pvy[r]);
+#pragma unroll
+        for (int plane = 0; plane < 3; ++plane) tile.own[32 * r + plane * Tile::GY] = fetch(data + layout.data(), plane, true);
+        if (kept_column && inside && (top <= 0 || y + r >= top + HALO) && (row == 0 || y + r < top + tall - HALO)) kept_rows |= 1 << r;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) tile.publish_side(r);
+    tile.publish_edge();
+
+#pragma unroll 1
+    for (int n = 0; n < count; ++n) {
+        __syncthreads();
+        if (level.tolerance > 0.f && n == count - 1) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
+        else tile.primal<false>(level.theta, 0, [] {});
+        __syncthreads();
+        tile.dual(level.tau_over_theta, [&] {
+            if (group == level.groups - 1) tile.repeat_bottom_row();
+        });
+    }
+    if (level.tolerance > 0.f && t < 32) {
+        const float change = block_change(scratch(level));
+        if (t == 0) changes[blockIdx.y * gridDim.x + blockIdx.x] = change;
+    }
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        if (!(kept_rows >> r & 1)) continue;
+        float4* const out = reinterpret_cast<float4*>(to + ((y + r) * layout.pitch + x + layout.padding));
+        const int plane = layout.area / 4;
+        out[0] = pack(tile.u[r]), out[plane] = pack(tile.v[r]);
+        out[2 * plane] = pack(tile.pux[r]), out[3 * plane] = pack(tile.puy[r]);
+        out[4 * plane] = pack(tile.pvx[r]), out[5 * plane] = pack(tile.pvy[r]);
+    }
+}
+
+// Follows each `iterate`: turns to the side that it wrote and, if the stop test is on, applies it to those two iterations.
+// Launch: one warp along x.
+extern "C" __global__ void advance(const Level level, int tiles, const float* changes, Progress* progress) {
+    Progress now = progress[blockIdx.y];
+    if (now.converged) return;
+    float sum = 0.f;
+    const bool measure = spend_budget(now.budget, level.tolerance);
+    for (int i = threadIdx.x; measure && i < tiles; i += 32) sum += changes[blockIdx.y * tiles + i];
+    sum = warp_sum(sum);
+    if (measure) now.budget = sum, now.converged = sum <= level.tolerance;
+    now.side = 1 - now.side;
+    if (threadIdx.x == 0) progress[blockIdx.y] = now;
+}
+
+// flow: (N, 2, height, width).
+extern "C" __global__ void finish(const Level level, const float* __restrict__ state, const Progress* progress, float* __restrict__ flow) {
+    const Layout layout(level);
+    const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch;
+    if (i >= layout.area || x < 0) return;
+    for (int c = 0; c < 2; ++c)
+        flow[(((size_t)blockIdx.y * 2 + c) * level.height + y) * level.width + x] = state[layout.state(progress[blockIdx.y].side) + c * layout.area + i];
+}

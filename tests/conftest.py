@@ -1,0 +1,48 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from flowprep.devices import NoCudaError, get_device
+from flowprep.devices.cuda import CudaDevice
+from tests.emulator import EmulatedRuntime
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the third-party test data in ../shared/data")
+    return SHARED_DATA
+
+
+def open_device(name, **limits):
+    if name == "emulated":
+        if not shutil.which("g++"):
+            pytest.skip("the CUDA emulator needs g++")
+        return CudaDevice(EmulatedRuntime(**limits))
+    try:
+        return get_device(name)
+    except NoCudaError as error:
+        pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture(scope="session", params=["cpu", "emulated", "cuda"])
+def device(request):
+    return open_device(request.param)
+
+
+@pytest.fixture(scope="session", params=["emulated", "cuda"])
+def cuda_device(request):
+    return open_device(request.param)
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def real_device(request):
+    """For inputs too large for the emulator."""
+    return open_device(request.param)

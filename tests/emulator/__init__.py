@@ -1,0 +1,106 @@
+"""A CUDA runtime without a GPU: NumPy for CuPy, and the product's .cu files compiled by g++ over cuda.hpp."""
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+import threading
+import types
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from flowprep.devices.cuda.runtime import Limits
+from flowprep.devices.cuda.sources import load_source
+
+HERE = Path(__file__).parent
+ONE_LAUNCH_AT_A_TIME = threading.Lock()
+
+
+class DeviceArray(np.ndarray):
+    """Marks arrays in "device memory", so that a host array given to a kernel is caught."""
+
+
+def _empty(shape, dtype=float):
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0xFF)  # NaNs, so that a read of unwritten memory shows
+    return array
+
+
+def _on_device(function):
+    def marked(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return result.view(DeviceArray) if isinstance(result, np.ndarray) else result
+
+    return marked
+
+
+class ArrayModule(types.ModuleType):
+    empty = staticmethod(_on_device(_empty))
+    empty_like = staticmethod(_on_device(lambda array, dtype=None: _empty(array.shape, dtype or array.dtype)))
+
+    def __getattr__(self, name):
+        found = getattr(np, name)
+        return _on_device(found) if callable(found) and not isinstance(found, type) else found
+
+
+@cache
+def compiled(file):
+    code = load_source(file).code
+    names = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(', code)
+    entry = 'extern "C" bool run_{0}(int* h, void** a, int* s, int n) {{ return emulate::run({0}, h, a, s, n); }}\n'
+    text = (HERE / "cuda.hpp").read_text() + code + "".join(map(entry.format, names))
+    library = HERE / "__pycache__" / f"{file}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        flags = "-std=c++17 -O2 -march=native -ffp-contract=off -fno-strict-aliasing -shared -fPIC -Wl,-Bsymbolic"
+        subprocess.run(["g++", *flags.split(), "-xc++", "-", "-o", partial], input=text.encode(), check=True)
+        partial.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+class EmulatedRuntime:
+    """`resident`, if given, is how many blocks really run at once, whatever the limits promise."""
+
+    xp = ArrayModule("emulated")
+
+    def __init__(self, processors=8, shared_bytes=99 << 10, memory_bytes=1 << 30, resident=None):
+        self.name = f"emulated GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '')}".strip()
+        self.limits, self.memory_bytes, self.resident = Limits(processors, shared_bytes), memory_bytes, resident
+        self.launched = set()
+
+    def blocks_per_processor(self, kernel, block, shared_bytes):
+        return min(512 // block, self.limits.shared_bytes_per_block // max(shared_bytes, 1))
+
+    def launch(self, kernel, grid, block, args, shared_bytes):
+        grid = (*grid, 1, 1)[:3]
+        assert shared_bytes <= self.limits.shared_bytes_per_block and 0 < block <= 1024
+        assert min(grid) > 0 and max(grid[1:]) <= 65535
+        assert all(isinstance(arg, DeviceArray | np.generic) for arg in args), f"{kernel} was given a host array"
+        values = [np.array(np.uintp(arg.ctypes.data) if isinstance(arg, np.ndarray) else arg) for arg in args]
+        resident = self.resident or self.limits.processors * max(1, self.blocks_per_processor("", block, shared_bytes))
+        shape = np.array([*grid, block, shared_bytes, resident], np.int32)
+        pointers = np.array([value.ctypes.data for value in values], np.uintp)
+        sizes = np.array([value.nbytes for value in values], np.int32)
+        file, name = kernel.split(".")
+        with ONE_LAUNCH_AT_A_TIME:
+            run = getattr(compiled(file), f"run_{name}")
+            run.restype = ctypes.c_bool
+            assert run(shape.ctypes, pointers.ctypes, sizes.ctypes, len(values)), f"{kernel} takes other arguments"
+        self.launched.add(kernel)
+
+    def on_streams(self, work, parts):
+        for part in parts:
+            work(part)
+
+    def download(self, array):
+        return np.array(array)
+
+    def free_bytes(self):
+        return self.memory_bytes
+
+    def release_memory(self):
+        pass

@@ -1,0 +1,152 @@
+// Runs CUDA kernels on the CPU, one fiber per thread. Include this, then the kernels' text.
+// It exposes missing barriers, uninitialised reads and indexing errors, but not faults of memory ordering.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include <math.h>
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <list>
+#include <numeric>
+#include <random>
+#include <utility>
+#include <vector>
+
+#define EMULATED
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+using std::max, std::min;
+
+struct int2 { int x, y; };
+struct int3 { int x, y, z; };
+struct alignas(8) float2 { float x, y; };
+struct float3 { float x, y, z; };
+struct alignas(16) float4 { float x, y, z, w; };
+inline int2 make_int2(int x, int y) { return {x, y}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float3 make_float3(float x, float y, float z) { return {x, y, z}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline int __float_as_int(float v) { int i; std::memcpy(&i, &v, 4); return i; }
+inline float __int_as_float(int i) { float v; std::memcpy(&v, &i, 4); return v; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __saturatef(float v) { return v > 0.f ? (v < 1.f ? v : 1.f) : 0.f; }
+inline float rsqrtf(float v) { return 1.f / sqrtf(v); }
+inline float opaque(float v) { return v; }
+template <class T> T atomicAdd(T* p, T v) { return std::exchange(*p, *p + v); }
+template <class T> T atomicMax(T* p, T v) { return std::exchange(*p, max(*p, v)); }
+template <class T> T atomicMin(T* p, T v) { return std::exchange(*p, min(*p, v)); }
+
+namespace emulate {
+struct Barrier { int waiting = 0, round = 0; };
+struct Block;
+struct Fiber { jmp_buf context; Block* block; int3 thread; bool done; };
+struct Block {
+    int3 index;
+    std::vector<Fiber*> fibers;  // null until the thread's first turn
+    std::vector<bool> finished;
+    std::vector<float4> shared;
+    Barrier all, warp[32];
+    long long lane[1024];
+};
+static Fiber* running;
+static jmp_buf scheduler;
+static int3 block_size, grid_size;
+static std::function<void()> kernel;
+static std::vector<Fiber*> spare;
+
+inline void pause() { if (!_setjmp(running->context)) _longjmp(scheduler, 1); }
+[[gnu::noinline]] static void resume() { if (!_setjmp(scheduler)) _longjmp(running->context, 1); }
+inline void meet(Barrier& barrier, int count) {
+    const int round = barrier.round;
+    if (++barrier.waiting == count) barrier = {0, round + 1};
+    while (barrier.round == round) pause();
+}
+
+// Fibers are kept and reused: each runs one thread after another for ever.
+[[gnu::noinline]] static void add_spare_fiber() {
+    constexpr size_t stack_bytes = 1 << 16;
+    static ucontext_t context;
+    running = new Fiber;
+    spare.push_back(running);
+    getcontext(&context);
+    context.uc_stack.ss_sp = new char[stack_bytes], context.uc_stack.ss_size = stack_bytes;
+    makecontext(&context, [] { for (;;) pause(), kernel(), running->done = true; }, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+// At most `resident` blocks run at once, as on a device. Shared memory starts as NaNs, and threads
+// take turns in a seeded random order.
+inline void launch(int3 grid, int threads, size_t shared_bytes, size_t resident, std::function<void()> body) {
+    kernel = body, block_size = {threads, 1, 1}, grid_size = grid;
+    const int count = grid.x * grid.y * grid.z, guard = (shared_bytes + 15) / 16;
+    const float nan = __int_as_float(-1);
+    std::list<Block> blocks;
+    std::minstd_rand random(1);
+    std::vector<int> order(threads);
+    std::iota(order.begin(), order.end(), 0);
+    for (int started = 0; started < count || !blocks.empty();) {
+        for (; started < count && blocks.size() < resident; ++started) {
+            Block& block = blocks.emplace_back();
+            block.index = {started % grid.x, started / grid.x % grid.y, started / grid.x / grid.y};
+            block.fibers.resize(threads), block.finished.resize(threads), block.shared.assign(guard + 64, {nan, nan, nan, nan});
+        }
+        std::shuffle(order.begin(), order.end(), random);
+        blocks.remove_if([&](Block& block) {
+            bool done = true;
+            for (int t : order) {
+                if (block.finished[t]) continue;
+                if (!block.fibers[t]) {
+                    if (spare.empty()) add_spare_fiber();
+                    Fiber* const fiber = block.fibers[t] = spare.back();
+                    spare.pop_back(), fiber->block = &block, fiber->thread = {t, 0, 0}, fiber->done = false;
+                }
+                running = block.fibers[t];
+                resume();
+                if (running->done) block.finished[t] = true, spare.push_back(running);
+                else done = false;
+            }
+            const char* const bytes = reinterpret_cast<const char*>(block.shared.data());
+            if (done && !std::all_of(bytes + shared_bytes, bytes + 16 * block.shared.size(), [](char c) { return c == '\xff'; }))
+                std::fputs("a block wrote past its shared memory\n", stderr), std::abort();
+            return done;
+        });
+    }
+}
+
+template <class... Args, size_t... I>
+void call(void (*function)(Args...), void** args, std::index_sequence<I...>) { function(*static_cast<Args*>(args[I])...); }
+
+// `args` points at each argument's bytes. Returns false if their number or sizes are not the kernel's.
+template <class... Args>
+bool run(void (*function)(Args...), const int* shape, void** args, const int* sizes, int count) {
+    if (std::vector<int>(sizes, sizes + count) != std::vector<int>{(int)sizeof(Args)...}) return false;
+    launch({shape[0], shape[1], shape[2]}, shape[3], shape[4], shape[5], [=] { call(function, args, std::index_sequence_for<Args...>()); });
+    return true;
+}
+
+template <class T>
+T exchange_in_warp(T value, int from_lane) {
+    Block& block = *running->block;
+    const int t = running->thread.x;
+    std::memcpy(&block.lane[t], &value, sizeof(T)), meet(block.warp[t / 32], 32);
+    std::memcpy(&value, &block.lane[t / 32 * 32 + from_lane], sizeof(T)), meet(block.warp[t / 32], 32);
+    return value;
+}
+}  // namespace emulate
+
+#define threadIdx (emulate::running->thread)
+#define blockIdx (emulate::running->block->index)
+#define blockDim (emulate::block_size)
+#define gridDim (emulate::grid_size)
+template <class T> T* shared_memory() { return reinterpret_cast<T*>(emulate::running->block->shared.data()); }
+inline void __syncthreads() { emulate::meet(emulate::running->block->all, blockDim.x); }
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return emulate::exchange_in_warp(value, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulate::exchange_in_warp(value, lane % 32); }
+inline void put(float4* slot, float a, float b, float c, int tag) { *slot = {a, b, c, __int_as_float(tag)}; }
+inline float4 peek(const float4* slot) { return emulate::pause(), *slot; }
