@@ -15,6 +15,10 @@ class DamagedStoreError(FlowprepError):
     """A shard cannot be read back."""
 
 
+class RunAbortedError(FlowprepError):
+    """A run that had started cannot go on. What it stored stays stored. The command line exits with 1."""
+
+
 class VideoError(FlowprepError):
     """One video cannot be processed. A run records it and goes on."""
 

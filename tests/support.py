@@ -1,12 +1,27 @@
 """Inputs and measures that many tests share."""
 
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 
+import flowprep
+from flowprep.devices import get_device
 from flowprep.methods import method_spec
 from flowprep.methods.arrays import solve_frames
+from flowprep.pipeline.engine import run_jobs
+from flowprep.pipeline.jobs import Recipe
+from flowprep.pipeline.plan import make_plan
+from flowprep.pipeline.request import Request, method_specs
+from flowprep.pipeline.shard_sink import open_shard_sink
+from flowprep.store.index import Index
+from flowprep.store.runs import run_folder
+from flowprep.store.settings import existing_settings, record_request, save_settings
+from flowprep.video.encode import write_video
+from flowprep.video.inputs import find_sources
 
 DATA = Path(__file__).parent / "data"
 
@@ -39,3 +54,31 @@ def cases(path):
 def flow_on(device, frames, stride=1, method="tvl1", preset=None, **overrides):
     """`optical_flow` on a device object, such as the emulator."""
     return np.asarray(solve_frames(device, method_spec(method, preset, overrides), frames, stride))
+
+
+def write_lossless(path, frames, fps=25):
+    """Write grey or RGB frames to an .mkv or .avi that decodes to exactly them."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_video(path, frames, fps, codec="ffv1", pixel_format="gray" if frames[0].ndim == 2 else "bgr0")
+    return Path(path)
+
+
+def extract_here(inputs, store, device=None, root=None, **options):
+    """Fill a store in this process, without the second that a cluster takes to start. Options are Request's."""
+    store, request = Path(store).absolute(), Request(**options)
+    stored = existing_settings(store)
+    settings = request.resolve(stored)
+    plan = make_plan(find_sources(inputs, root), stored and Index(store), settings, retry_failed=False, upgrade=True)
+    save_settings(store, settings)
+    record_request(store, settings.requested)
+    with run_folder(store) as scratch:
+        sink = partial(open_shard_sink, store, scratch, settings.codec, settings.precision)
+        if plan.jobs:
+            run_jobs(plan.jobs, Recipe(settings.geometry, method_specs(settings), sink), device or get_device("cpu"), 2)
+    return flowprep.open_store(store)
+
+
+def run_cli(*arguments, **options):
+    """Run the `flowprep` command in a process of its own."""
+    command = [sys.executable, "-m", "flowprep", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

@@ -74,15 +74,18 @@ class Device(ABC):
         """`array` on this device in C order. It is not copied if it is there already."""
 
     @abstractmethod
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """Start copying `array` to the host. Any thread may call the result, which waits for the copy."""
+
     def download(self, array: Array) -> np.ndarray:
-        """`array` on the host, complete. On a GPU it lands in recycled page-locked memory."""
+        return self.download_later(array)()
 
     @abstractmethod
     def free_bytes(self) -> int:
         """Memory that new arrays can still take."""
 
-    def release_memory(self) -> None:  # noqa: B027
-        """Give cached, unused blocks back to the driver."""
+    def release_memory(self, spare_bytes: int = 0) -> None:  # noqa: B027
+        """Give cached, unused blocks back to the driver, if they come to more than `spare_bytes`."""
 
 
 def slices(count: int, size: int) -> list[slice]:

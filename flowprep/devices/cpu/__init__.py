@@ -52,8 +52,8 @@ class CpuDevice(Device):
     def upload(self, array: Any) -> Array:
         return np.ascontiguousarray(array)
 
-    def download(self, array: Array) -> np.ndarray:
-        return array
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return lambda: array
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available

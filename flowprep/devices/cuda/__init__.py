@@ -58,14 +58,14 @@ class CudaDevice(Device):
     def upload(self, array: Any) -> Array:
         return self.xp.asarray(array, order="C")
 
-    def download(self, array: Array) -> np.ndarray:
-        return self.runtime.download(array)
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return self.runtime.download_later(array)
 
     def free_bytes(self) -> int:
         return self.runtime.free_bytes()
 
-    def release_memory(self) -> None:
-        self.runtime.release_memory()
+    def release_memory(self, spare_bytes: int = 0) -> None:
+        self.runtime.release_memory(spare_bytes)
 
 
 def _argument(kernel: str, arg: Any) -> Any:

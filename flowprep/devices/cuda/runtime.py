@@ -23,14 +23,16 @@ class Runtime(Protocol):
     name: str
     limits: Limits
 
+    def __hash__(self) -> int: ...
+
     def launch(
         self, kernel: str, grid: tuple[int, ...], block: int, args: Sequence[Any], shared_bytes: int
     ) -> None: ...
     def blocks_per_processor(self, kernel: str, block: int, shared_bytes: int) -> int: ...
     def on_streams(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None: ...
-    def download(self, array: Array) -> np.ndarray: ...
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]: ...
     def free_bytes(self) -> int: ...
-    def release_memory(self) -> None: ...
+    def release_memory(self, spare_bytes: int) -> None: ...
 
 
 def open_runtime() -> Runtime:
@@ -47,7 +49,9 @@ def open_runtime() -> Runtime:
         raise NoCudaError(f"{reason}; run: pip install '{cupy_requirement(gpus[0].driver)}'") from None
     try:
         return _runtime_of(cupy.cuda.runtime.getDevice())
-    except (RuntimeError, OSError) as error:
+    except NoCudaError:
+        raise
+    except Exception as error:  # CuPy's errors for a missing driver, library or header share no narrower class
         gpus = visible_gpus()
         advice = f"run: pip install '{cupy_requirement(gpus[0].driver)}'" if gpus else "use --device cpu"
         raise NoCudaError(f"CUDA does not start ({_first_line(error)}); {advice}") from None
@@ -76,6 +80,8 @@ class CupyRuntime:
         self._modules: dict[str, Any] = {}
         self._functions: dict[str, Any] = {}
         self._local = threading.local()
+        self._copies = cupy.cuda.Stream(non_blocking=True)
+        self._function("correction.limit")  # a missing compiler shows now, not in the middle of a run
 
     def _function(self, kernel: str) -> Any:
         if kernel not in self._functions:
@@ -108,23 +114,39 @@ class CupyRuntime:
                     work(part)
         finally:  # also after an error: the caller's arrays must outlive the kernels that use them
             for stream in streams:
-                self._wait(stream)
+                self._mark(stream).synchronize()
 
-    def _wait(self, stream: Any) -> None:
-        """Sleep until `stream` is done. Its own `synchronize` would spin on a core that decoding needs."""
-        stream.record(self.xp.cuda.Event(block=True, disable_timing=True)).synchronize()
+    def _mark(self, stream: Any) -> Any:
+        """An event to sleep on. A stream's own `synchronize` would spin on a core that decoding needs."""
+        return stream.record(self.xp.cuda.Event(block=True, disable_timing=True))
 
-    def download(self, array: Array) -> np.ndarray:
-        pinned = self.xp.cuda.alloc_pinned_memory(array.nbytes)
-        host = np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
-        array.get(out=host, blocking=False)
-        self._wait(self.xp.cuda.get_current_stream())
-        return host
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        cuda, array = self.xp.cuda, self.xp.ascontiguousarray(array)
+        host = np.frombuffer(cuda.alloc_pinned_memory(array.nbytes or 1), array.dtype, array.size).reshape(array.shape)
+        self._copies.wait_event(cuda.get_current_stream().record())
+        array.data.copy_to_host_async(host.ctypes.data, array.nbytes, self._copies)
+        return _Download(self._mark(self._copies), array, host)
 
     def free_bytes(self) -> int:
         pool = self.xp.get_default_memory_pool()
         free = self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
 
-    def release_memory(self) -> None:
-        self.xp.get_default_memory_pool().free_all_blocks()
+    def release_memory(self, spare_bytes: int) -> None:
+        pool = self.xp.get_default_memory_pool()
+        if pool.free_bytes() > spare_bytes:
+            pool.free_all_blocks()
+
+
+class _Download:
+    """Holds both ends of a copy, which the pools would otherwise hand out again, until it is done."""
+
+    def __init__(self, done: Any, source: Array, host: np.ndarray) -> None:
+        self.done, self.source, self.host = done, source, host
+
+    def __call__(self) -> np.ndarray:
+        self.done.synchronize()
+        self.source = None
+        return self.host
+
+    __del__ = __call__

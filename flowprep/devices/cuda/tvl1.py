@@ -22,11 +22,11 @@ _LEVEL = np.dtype(
 
 
 class Bands(NamedTuple):
-    """A pair as `count` blocks of `groups` rows of `lanes` threads."""
+    """A pair as `blocks` blocks of `groups` rows of `lanes` threads."""
 
     lanes: int
     groups: int
-    count: int
+    blocks: int
 
 
 def _threads(lanes: int, groups: int) -> int:
@@ -118,6 +118,6 @@ class LevelSolver:
                 args = (min(at_once, level.iterations - done), warp + done > 0, across, state, data, progress, changes)
                 launch("iterate", *args, blocks=tiles, threads=lanes * groups, shared=_shared_bytes(lanes, groups))
                 launch("advance", tiles, changes, progress, blocks=1, threads=32)
-                if level.tolerance and done % 16 == 14 and self.runtime.download(progress)[:, 1].all():
+                if level.tolerance and done % 16 == 14 and self.runtime.download_later(progress)()[:, 1].all():
                     break
         launch("finish", state, progress, flow)

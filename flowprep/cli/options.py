@@ -1,0 +1,71 @@
+"""Option types and options that several commands share."""
+
+import json
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Parsed(click.ParamType):
+    """A value that `parse` makes from text, with an `example` for the error message."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any], example: str) -> None:
+        self.name, self.parse, self.example = name, parse, example
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self.parse(value.strip()) if isinstance(value, str) else value
+        except (ValueError, ZeroDivisionError, OverflowError):
+            self.fail(f"{value!r}; write it like {self.example}", param, ctx)
+
+
+def _items(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [parse(item) for item in re.split(r"[,\s]+", text.strip(","))]
+
+
+def _number(text: str) -> float:
+    return float(Fraction(text)) if "/" in text else float(text)
+
+
+def _two_numbers(separator: str) -> Callable[[str], tuple[int, int]]:
+    def parse(text: str) -> tuple[int, int]:
+        first, second = re.split(separator, text)
+        return int(first), int(second)
+
+    return parse
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    try:
+        values = json.loads(f"[{value.strip('[]()').lower()}]")
+    except ValueError:
+        return name.strip(), value
+    return name.strip(), values[0] if len(values) == 1 else values
+
+
+NUMBER = Parsed("number", _number, "0.5 or 1/16")
+NUMBERS = Parsed("g,...", _items(_number), "1,0.5,5")
+INTEGERS = Parsed("n,...", _items(int), "0,1")
+NAMES = Parsed("name,...", _items(str.lower), "tvl1,deepflow")
+STRIDES = Parsed(
+    "n,...|paper", lambda text: "paper" if text.lower() == "paper" else _items(int)(text), "1,2,4 or paper"
+)
+SIZE = Parsed("wxh", _two_numbers("[xX×]"), "340x256")
+PART = Parsed("i/n", _two_numbers("/"), "3/16")
+SETTING = Parsed("name=value", _setting, "tvl1.warps=5")
+
+store_argument = click.argument("store", type=click.Path(path_type=Path))
+device_option = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto", show_default=True
+)
+gpus_option = click.option("--gpus", type=INTEGERS, help="Which of the visible GPUs to use, from 0.  [default: all]")
+scale_option = click.option(
+    "--scale", type=NUMBER, help="Motion of this many px or more is not corrected.  [default: 20]"
+)

@@ -1,0 +1,139 @@
+"""Estimating what jobs cost, and packing them into tasks that keep every worker busy to the end."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from flowprep.errors import VideoError
+from flowprep.limits import MAX_FLOW_PIXELS, MAX_FRAMES
+from flowprep.pipeline.jobs import Job, Recipe
+from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.video.probe import Probe
+from flowprep.video.sources import size_and_time
+
+MOST_PROBES = 96
+_LONGEST_TASK_SECONDS = 30  # half the minute that a task may take, as the estimates are rough
+_SHORTEST_TASK_SECONDS = 1
+_SHORTEST_PIECE_SECONDS = 2
+# What a core takes for a megapixel of a source's frames, and of stored fields or frames.
+_DECODE_SECONDS, _ENCODE_SECONDS = 0.003, 0.004
+_TYPICAL = Probe(frames=1, width=340, height=256, source_pixels=340 * 256)
+_TYPICAL_FRAME_BYTES = 3000
+
+
+class Work(NamedTuple):
+    """A job with the estimated shape of its video."""
+
+    job: Job
+    video: Probe
+
+    @property
+    def stop(self) -> int:
+        return self.video.frames if self.job.stop is None else self.job.stop
+
+    def fields(self, stride: int) -> int:
+        return max(0, min(self.stop, self.video.frames - abs(stride)) - self.job.start)
+
+    @property
+    def pairs(self) -> int:
+        return sum(self.fields(stride) for _, stride in _solved(self.job.stacks))
+
+
+@cache
+def _solved(stacks: tuple[StackKey, ...]) -> set[tuple[str, int]]:
+    return {(stack.method, stack.stride) for stack in stacks if stack != RGB_STACK}
+
+
+def source_sizes(jobs: Sequence[Job]) -> dict[str, int]:
+    """Bytes by path, for the sources that are there."""
+    sizes = {}
+    for path in {job.source.path for job in jobs}:
+        try:
+            sizes[path] = (
+                len(os.listdir(path)) * _TYPICAL_FRAME_BYTES if os.path.isdir(path) else size_and_time(path)[0]
+            )
+        except (OSError, VideoError):
+            continue
+    return sizes
+
+
+def choose_probes(sizes: Mapping[str, int]) -> list[str]:
+    """The largest sources, which matter most for balance, and an even sample of the rest."""
+    ranked, largest = sorted(sizes, key=lambda path: (-sizes[path], path)), MOST_PROBES // 4
+    return ranked[:largest] + ranked[largest :: max(1, math.ceil((len(ranked) - largest) / (MOST_PROBES - largest)))]
+
+
+def estimate(
+    jobs: Sequence[Job], sizes: Mapping[str, int], probes: Mapping[str, Probe | None], recipe: Recipe
+) -> list[Work]:
+    """A video that was not probed is taken to be like the typical one that was, in proportion to its bytes."""
+    known = {path: probe for path, probe in probes.items() if probe and _is_plausible(probe)}
+    sample = [path for path in list(probes)[MOST_PROBES // 4 :] if path in known] or list(known)
+    if sample:
+        shapes = sorted((known[path] for path in sample), key=lambda probe: probe.width * probe.height)
+        typical = shapes[len(shapes) // 2]
+        frames_per_byte = sum(known[path].frames for path in sample) / max(1, sum(sizes[path] for path in sample))
+    else:
+        width, height = recipe.geometry.output_size(_TYPICAL.width, _TYPICAL.height)
+        typical, frames_per_byte = _TYPICAL._replace(width=width, height=height), 1 / _TYPICAL_FRAME_BYTES
+
+    def guess(path: str) -> Probe:
+        return typical._replace(frames=max(1, round(sizes.get(path, 0) * frames_per_byte)))
+
+    return [Work(job, known.get(job.source.path) or guess(job.source.path)) for job in jobs]
+
+
+def _is_plausible(probe: Probe) -> bool:
+    """A video past the limits is refused at its first frame, so its header must not swell the estimates."""
+    return 0 < probe.frames <= MAX_FRAMES and probe.width * probe.height <= MAX_FLOW_PIXELS
+
+
+class Costs:
+    """Seconds on one worker, which has `cores` cores and 1 / `sharing` of a device of this kind."""
+
+    def __init__(self, recipe: Recipe, kind: str, cores: int, sharing: int) -> None:
+        self.kind, self.cores = kind, cores
+        factor = sharing if kind == "cuda" else 1 / cores
+        self.solve = {name: factor * m.cls.seconds_per_megapixel(m.params, kind) for name, m in recipe.methods.items()}
+
+    def decoding(self, work: Work) -> float:
+        return 1e-6 * _DECODE_SECONDS * work.stop * work.video.source_pixels
+
+    def __call__(self, work: Work) -> float:
+        megapixels, stacks = 1e-6 * work.video.width * work.video.height, work.job.stacks
+        solving = megapixels * sum(self.solve[method] * work.fields(stride) for method, stride in _solved(stacks))
+        encoding = megapixels * _ENCODE_SECONDS * sum(work.fields(stack.stride) for stack in stacks)
+        host = (self.decoding(work) + encoding) / self.cores + 0.001
+        return max(solving, host) if self.kind == "cuda" else solving + host
+
+
+def make_tasks(works: Sequence[Work], costs: Costs, workers: int) -> list[list[Job]]:
+    """Tasks, longest first. They shrink towards the end, so that the workers finish together."""
+    timed = [(costs(work), work) for work in works]
+    share = sum(seconds for seconds, _ in timed) / workers
+    longest = min(_LONGEST_TASK_SECONDS, max(_SHORTEST_PIECE_SECONDS, share / 2) if workers > 1 else math.inf)
+    pieces = [piece for seconds, work in timed for piece in _cut(work, seconds, longest, costs)]
+    pieces.sort(key=lambda piece: -piece[0])
+    remaining = sum(seconds for seconds, _ in pieces)
+    tasks: list[list[Job]] = []
+    room = 0.0
+    for seconds, job in pieces:
+        if seconds > room:
+            tasks.append([])
+            room = min(_LONGEST_TASK_SECONDS, max(remaining / (2 * workers), min(_SHORTEST_TASK_SECONDS, share)))
+        tasks[-1].append(job)
+        room, remaining = room - seconds, remaining - seconds
+    return tasks
+
+
+def _cut(work: Work, seconds: float, longest: float, costs: Costs) -> list[tuple[float, Job]]:
+    """A long job as ranges of fields. Each piece decodes from the video's start, which bounds their number."""
+    job, frames = work.job, work.stop - work.job.start
+    count = min(math.ceil(seconds / longest), int(seconds / costs.decoding(work) + 1), frames // (job.reach + 8))
+    if count <= 1:
+        return [(seconds, job)]
+    starts = [job.start + frames * number // count for number in range(count)]
+    cut = [job._replace(start=start, stop=stop) for start, stop in zip(starts, [*starts[1:], job.stop])]
+    return [(costs(Work(piece, work.video)), piece) for piece in cut]

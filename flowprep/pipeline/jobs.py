@@ -1,0 +1,97 @@
+"""The units of work, and the sink seam: what the pipeline knows about where fields go."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from flowprep.correction import Correction
+from flowprep.devices import Array, Device
+from flowprep.methods import MethodSpec
+from flowprep.store.records import RGB_STACK, Failure, StackKey
+from flowprep.video.decode import Decoded
+from flowprep.video.geometry import Geometry
+from flowprep.video.sources import Fingerprint, Source
+
+DEFAULT_TIMEOUT_SECONDS = 120.0
+
+
+class Job(NamedTuple):
+    """Stacks to compute for one source. Field t joins frames t and t + |stride|, backwards if stride < 0."""
+
+    source: Source
+    stacks: tuple[StackKey, ...]
+    start: int = 0  # the fields from `start` up to `stop`, or to the end
+    stop: int | None = None
+    revision: int = 0
+
+    @property
+    def reach(self) -> int:
+        return max(abs(stack.stride) for stack in self.stacks)
+
+
+@dataclass
+class Clip:
+    """A job that is under way. `fingerprint` is known before its first field, and the rest by its end."""
+
+    job: Job
+    fingerprint: Fingerprint = Fingerprint(0, 0, "")  # noqa: RUF009
+    decoded: Decoded = field(default_factory=Decoded)
+    failure: Failure | None = None
+    pairs: int = 0
+
+    @property
+    def dropped_strides(self) -> list[int]:
+        frames = len(self.decoded.timestamps) if self.decoded.complete else np.inf
+        return sorted({stack.stride for stack in self.job.stacks if stack != RGB_STACK and abs(stack.stride) >= frames})
+
+
+class Sink(Protocol):
+    """Receives one task's fields. The shard writer is one, and denseflow's files are another."""
+
+    def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
+        """On the device: turn (N, 2, H, W) float32 flow into the N items that go to the host."""
+
+    def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> Any:
+        """On any of several threads: compress consecutive packed items, or (N, H, W, 3) frames for RGB_STACK.
+
+        `items` is recycled memory: keep no view of it.
+        """
+
+    def write(self, clip: Clip, stack: StackKey, start: int, encoded: Any) -> None:
+        """On one thread, with each stack's results of `encode` in order. Several clips may be open at once."""
+
+    def end(self, clip: Clip) -> None:
+        """On the same thread, after the clip's last `write`. If it has a failure, its fields must not count."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What all the jobs of a run have in common. It is pickled to the workers."""
+
+    geometry: Geometry
+    methods: Mapping[str, MethodSpec]
+    open_sink: Callable[[], AbstractContextManager[Sink]]  # leaving it without an error makes the results last
+    frames_resize: str = "area"  # for RGB_STACK
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS  # a decoder that gives no frame for this long has hung
+
+
+class Outcome(NamedTuple):
+    """What a task reports of one job."""
+
+    key: str
+    failure: Failure | None = None
+    pairs: int = 0
+    frames: int = 0  # 0 unless the job reached the video's end
+    dropped_strides: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, clip: Clip) -> "Outcome":
+        key, decoded = clip.job.source.key, clip.decoded
+        if clip.failure:
+            return cls(key, clip.failure)
+        frames = len(decoded.timestamps) if decoded.complete else 0
+        return cls(key, None, clip.pairs, frames, tuple(clip.dropped_strides), tuple(decoded.notes))

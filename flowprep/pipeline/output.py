@@ -1,0 +1,76 @@
+"""The last stages: threads that compress, and one that writes, behind a queue bounded in bytes."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flowprep.devices.base import slices
+from flowprep.pipeline.jobs import Clip, Sink
+from flowprep.store.records import StackKey
+
+_GROUP_BYTES = 4 << 20
+
+
+class Output:
+    """Feeds a sink. An error on its threads is raised by the next call."""
+
+    def __init__(self, sink: Sink, threads: int, budget_bytes: int) -> None:
+        self._sink, self._budget_bytes, self._bytes = sink, budget_bytes, 0
+        self._pool = ThreadPoolExecutor(threads, "flowprep-encode")
+        self._steps: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
+        self._drained = threading.Condition()
+        self._error: BaseException | None = None
+        self._writer = threading.Thread(target=self._write_all, daemon=True, name="flowprep-write")
+        self._writer.start()
+
+    def wait_for_room(self) -> None:
+        with self._drained:
+            self._drained.wait_for(lambda: self._bytes < self._budget_bytes or self._error)
+        if self._error:
+            raise self._error
+
+    def put(
+        self, clip: Clip, stack: StackKey, start: int, batch: Callable[[], np.ndarray], rows: range, row_bytes: int
+    ) -> None:
+        """Queue `rows` of `batch()` as the stack's items from `start` on."""
+        for group in slices(len(rows), max(1, _GROUP_BYTES // row_bytes)):
+            some = rows[group]
+            encoded = self._pool.submit(self._encode, clip, stack, start + group.start, batch, some)
+            with self._drained:
+                self._bytes += len(some) * row_bytes
+            self._steps.put((partial(self._write, clip, stack, start + group.start, encoded), len(some) * row_bytes))
+
+    def then(self, step: Callable[[], None]) -> None:
+        """Call `step` on the writing thread, once all that is queued is written."""
+        self._steps.put((step, 0))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Finish writing or, after `error`, drop what is queued."""
+        self._error = self._error or error
+        self._steps.put(None)
+        self._writer.join()
+        self._pool.shutdown(cancel_futures=True)
+        if self._error and error is None:
+            raise self._error
+
+    def _encode(self, clip: Clip, stack: StackKey, start: int, batch: Callable[[], np.ndarray], rows: range) -> Any:
+        return self._sink.encode(clip, stack, start, batch()[rows.start : rows.stop])
+
+    def _write(self, clip: Clip, stack: StackKey, start: int, encoded: Future[Any]) -> None:
+        self._sink.write(clip, stack, start, encoded.result())
+
+    def _write_all(self) -> None:
+        for step, size_bytes in iter(self._steps.get, None):
+            try:
+                if not self._error:
+                    step()
+            except BaseException as error:
+                self._error = error
+            with self._drained:
+                self._bytes -= size_bytes
+                self._drained.notify()

@@ -1,0 +1,199 @@
+"""Running jobs on a cluster: choose devices, estimate, balance, and single out the videos that kill workers."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flowprep.devices import NoCudaError, check_device_name
+from flowprep.errors import FlowprepError
+from flowprep.pipeline import balance, task
+from flowprep.pipeline.cluster import Cluster, local_cluster, users_cluster
+from flowprep.pipeline.jobs import Clip, Job, Outcome, Recipe
+from flowprep.pipeline.seats import Seat, choose_seats, describe, fall_back
+from flowprep.store.records import Failure
+from flowprep.video.probe import Probe
+
+_SPLIT_WAYS = 8
+_TRIES_ALONE = 3  # before a video is blamed, since workers are also killed from outside
+
+
+class Observer:
+    """Hears how a run is going. This one ignores it."""
+
+    def message(self, text: str) -> None:
+        pass
+
+    def progress(self, videos: float, total_videos: int, pairs: int, total_pairs: int) -> None:
+        """`total_pairs` is an estimate."""
+
+
+@dataclass(frozen=True)
+class Where:
+    """Where a run computes: on this machine, unless a Dask `client` or a `scheduler` address or file is given."""
+
+    device: str = "auto"
+    gpus: Sequence[int] | None = None
+    scheduler: str | None = None
+    client: Any = None
+
+    def __post_init__(self) -> None:
+        check_device_name(self.device)
+        if self.gpus is not None and not self.is_local:
+            raise FlowprepError("--gpus has no effect on a cluster's workers; give it to `flowprep worker` instead")
+
+    @property
+    def is_local(self) -> bool:
+        return self.client is None and self.scheduler is None
+
+
+@contextmanager
+def plan_run(jobs: Sequence[Job], recipe: Recipe, where: Where, observer: Observer) -> Iterator["Run"]:
+    """Start or join a cluster, say which devices it has, and estimate `jobs`, of which there is at least one."""
+    sizes = balance.source_sizes(jobs)
+    paths = balance.choose_probes(sizes)
+    with ExitStack() as stack:
+        seats, remark = (choose_seats(where.device, where.gpus) if where.is_local else []), ""
+        if where.is_local:
+            # How many CPU workers fit in memory is known only after the survey.
+            first_seats = seats[: min(len(jobs), len(seats) if seats[0].device == "cuda" else 4)]
+            cluster = stack.enter_context(local_cluster(first_seats))
+        else:
+            cluster = stack.enter_context(users_cluster(where.client, where.scheduler))
+            count = cluster.threads()
+            observer.message(
+                f"Devices: a Dask cluster, {f'{count} worker threads' if count else 'waiting for workers'}"
+            )
+        try:
+            found = _survey(cluster, where.device, paths, recipe)
+        except NoCudaError as error:
+            if cluster.supervisor is None:
+                raise
+            seats, remark = fall_back(where.device, where.gpus, error)
+            cluster.supervisor.stop()
+            cluster.supervisor.grow(seats[:1])
+            found = _survey(cluster, "cpu", paths, recipe)
+        probes = {path: probe and Probe(*probe) for path, probe in zip(paths, found["probes"])}
+        works = balance.estimate(jobs, sizes, probes, recipe)
+        if seats and seats[0].device == "cpu":
+            seats = choose_seats("cpu", cpu_bytes_each=_window_bytes(works, recipe))
+        if seats:
+            observer.message(f"Devices: {describe(seats)}{remark}")
+        yield Run(cluster, seats, seats[0].device if seats else found["kind"], where.device, works, recipe, observer)
+
+
+def _survey(cluster: Cluster, device: str, paths: list[str], recipe: Recipe) -> dict[str, Any]:
+    for attempt in (paths, [], []):  # without the videos, if one of them kills the worker
+        cluster.submit(partial(task.survey, device, attempt, recipe.geometry))
+        for event in list(cluster.events()):
+            if event.kind == "done":
+                return event.value
+    raise FlowprepError("workers die as they open their device; try --device cpu")
+
+
+def _window_bytes(works: Sequence[balance.Work], recipe: Recipe) -> int:
+    job, video = max(works, key=lambda work: work.video.width * work.video.height)
+    needs = [method.cls.memory_bytes(method.params, video.height, video.width) for method in recipe.methods.values()]
+    return sum((job.reach + 2) * slot + 3 * pair for slot, pair in needs)
+
+
+class Run:
+    """A planned run.
+
+    Attributes
+    ----------
+    works : each job with its video's estimated shape
+    seconds, pairs : estimates for the whole run
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        seats: list[Seat],
+        kind: str,
+        device: str,
+        works: list[balance.Work],
+        recipe: Recipe,
+        observer: Observer,
+    ) -> None:
+        self._cluster, self._seats, self._observer = cluster, seats, observer
+        self._device, self.works, self.recipe = kind if seats else device, works, recipe
+        workers = len(seats) or max(1, cluster.threads())
+        if seats:
+            costs = balance.Costs(recipe, kind, seats[0].cores, sharing=seats.count(seats[0]))
+        else:
+            costs = balance.Costs(recipe, kind, *((4, 2) if kind == "cuda" else (1, 1)))
+        self._tasks = balance.make_tasks(works, costs, workers if seats else max(workers, 8))  # more may join
+        self.seconds, self.pairs = sum(map(costs, works)) / workers, sum(work.pairs for work in works)
+
+    def execute(self, recipe: Recipe | None = None, alive: Path | None = None) -> list[Outcome]:
+        """Compute every job, and return one outcome a video. Tasks stop if the folder `alive` is removed."""
+        recipe, seats, cores = recipe or self.recipe, self._seats[: len(self._tasks)], None
+        if self._cluster.supervisor is not None:
+            self._cluster.supervisor.grow(seats)
+            cores = sum(seat.cores for seat in self._seats) // len(seats)
+        options = (recipe, self._device, cores, alive)
+        submit = lambda jobs: self._cluster.submit(partial(task.compute, jobs, *options))  # noqa: E731
+        tally = _Tally([job for jobs in self._tasks for job in jobs], self.pairs, self._observer)
+        running = {submit(jobs): jobs for jobs in self._tasks}
+        deaths: Counter[Job] = Counter()
+        for number, kind, value in self._cluster.events():
+            if kind == "progress":
+                tally.note(number, running[number][: value[0]], value[1])
+            elif kind == "done":
+                tally.finish(number, running.pop(number), [_outcome(*each) for each in value])
+            else:
+                jobs = running.pop(number)
+                tally.note(number, [], 0)
+                deaths[jobs[0]] += len(jobs) == 1
+                if deaths[jobs[0]] >= _TRIES_ALONE:
+                    tally.finish(number, jobs, [_record_crash(jobs[0], value, recipe)])
+                else:
+                    size = math.ceil(len(jobs) / _SPLIT_WAYS)
+                    running |= {submit(jobs[i : i + size]): jobs[i : i + size] for i in range(0, len(jobs), size)}
+        return list(tally.outcomes.values())
+
+
+def _outcome(key: str, failure: list[str] | None, pairs: int, frames: int, dropped: Any, notes: Any) -> Outcome:
+    return Outcome(key, Failure(*failure) if failure else None, pairs, frames, tuple(dropped), tuple(notes))
+
+
+def _record_crash(job: Job, reason: str, recipe: Recipe) -> Outcome:
+    clip = Clip(job, failure=Failure(job.source.key, "crash", f"{reason}, {_TRIES_ALONE} times"))
+    with recipe.open_sink() as sink:
+        sink.end(clip)
+    return Outcome.of(clip)
+
+
+class _Tally:
+    """Adds up tasks' progress, and the outcomes of a video's pieces."""
+
+    def __init__(self, jobs: list[Job], total_pairs: int, observer: Observer) -> None:
+        self.pieces = Counter(job.source.key for job in jobs)
+        self.outcomes: dict[str, Outcome] = {}
+        self.under_way: dict[int, tuple[float, int]] = {}
+        self.videos, self.pairs = 0.0, 0
+        self.tell: Callable[[float, int], None] = lambda videos, pairs: observer.progress(
+            videos, len(self.pieces), pairs, total_pairs
+        )
+        self.tell(0, 0)
+
+    def note(self, number: int, ended: list[Job], pairs: int) -> None:
+        self.under_way[number] = (sum(1 / self.pieces[job.source.key] for job in ended), pairs)
+        videos, pairs = map(sum, zip((self.videos, self.pairs), *self.under_way.values()))
+        self.tell(videos, int(pairs))
+
+    def finish(self, number: int, jobs: list[Job], outcomes: list[Outcome]) -> None:
+        self.note(number, jobs, sum(outcome.pairs for outcome in outcomes))
+        videos, pairs = self.under_way.pop(number)
+        self.videos, self.pairs = self.videos + videos, self.pairs + pairs
+        for new in outcomes:
+            old = self.outcomes.get(new.key, Outcome(new.key))
+            described = new if new.frames else old
+            notes = tuple(dict.fromkeys(old.notes + new.notes))
+            merged = described._replace(failure=old.failure or new.failure, pairs=old.pairs + new.pairs, notes=notes)
+            self.outcomes[new.key] = merged

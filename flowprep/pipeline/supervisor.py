@@ -1,0 +1,92 @@
+"""Starting, restarting and stopping worker processes.
+
+They are plain subprocesses, not Dask's nannies: a script then needs no `__main__` guard, they load their
+libraries while the scheduler is still starting, and they end when their parent does, even by SIGKILL.
+"""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from flowprep.errors import RunAbortedError
+from flowprep.pipeline.seats import Seat, worker_process
+
+_MOST_FAILED_STARTS = 3
+
+
+def scheduler_argument(scheduler: str, address_name: str) -> dict[str, str]:
+    """The keyword argument that gives Dask a scheduler's file, or under `address_name` its address."""
+    return {"scheduler_file" if os.path.exists(scheduler) or ":" not in scheduler else address_name: scheduler}
+
+
+def serve(scheduler: str, seats: Sequence[Seat]) -> None:
+    """Keep a worker on each seat until the scheduler closes."""
+    supervisor = Supervisor()
+    try:
+        supervisor.connect(scheduler)
+        supervisor.grow(seats)
+        while len(supervisor):
+            time.sleep(0.2)
+            supervisor.revive(retire_finished=True)
+    finally:
+        supervisor.stop()
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._workers: list[tuple[Seat, subprocess.Popen[str]]] = []
+        self._scheduler: str | None = None
+        self._failed_starts = 0
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def grow(self, seats: Sequence[Seat]) -> None:
+        """Have a worker for each of `seats`; those for the first of them exist already."""
+        for seat in seats[len(self._workers) :]:
+            self._workers.append((seat, self._spawn(seat)))
+
+    def connect(self, scheduler: str) -> None:
+        """Tell the workers, present and future, the scheduler's address or file."""
+        self._scheduler = scheduler
+        for _, process in self._workers:
+            self._tell(process)
+
+    def revive(self, retire_finished: bool = False) -> None:
+        """Replace workers that have died. With `retire_finished`, those that their scheduler closed are let go."""
+        ended = [(seat, process) for seat, process in self._workers if process.poll() is not None]
+        for seat, process in ended:
+            self._workers.remove((seat, process))
+            _reap(process)
+            self._failed_starts += process.returncode == 2
+            if self._failed_starts >= _MOST_FAILED_STARTS:
+                raise RunAbortedError("worker processes do not start; their messages above say why")
+            if process.returncode or not retire_finished:
+                self._workers.append((seat, self._spawn(seat)))
+
+    def stop(self) -> None:
+        """Kill the workers. That is safe at any moment, since they publish only whole files."""
+        workers, self._workers = self._workers, []
+        for _, process in workers:
+            process.kill()
+        for _, process in workers:
+            _reap(process)
+
+    def _spawn(self, seat: Seat) -> "subprocess.Popen[str]":
+        # In a session of its own, so that Ctrl-C reaches only this process, which then stops the rest.
+        process = subprocess.Popen(**worker_process(seat), stdin=subprocess.PIPE, text=True, start_new_session=True)
+        self._tell(process)
+        return process
+
+    def _tell(self, process: "subprocess.Popen[str]") -> None:
+        if self._scheduler:
+            with suppress(BrokenPipeError):
+                print(json.dumps(self._scheduler), file=process.stdin, flush=True)
+
+
+def _reap(process: "subprocess.Popen[str]") -> None:
+    with suppress(BrokenPipeError):
+        process.communicate()

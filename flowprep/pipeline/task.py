@@ -1,0 +1,82 @@
+"""What runs on a Dask worker. Results go back as events, so no worker is ever dialled."""
+
+import errno
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from flowprep.devices import Device, NoCudaError, get_device
+from flowprep.devices.hardware import count_cores
+from flowprep.errors import RunAbortedError
+from flowprep.pipeline.engine import run_jobs
+from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS, Job, Recipe
+from flowprep.pipeline.seats import Seat
+from flowprep.video.geometry import Geometry
+from flowprep.video.probe import probe_all
+
+Tell = Callable[[Any], None]
+
+seat: Seat | None = None  # set in the workers that flowprep starts
+timeout_seconds = DEFAULT_TIMEOUT_SECONDS  # the latest task's, for their watchdog
+_REPORT_SECONDS = 0.2
+
+
+def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
+    """Call `work`, and send what it tells on the way and what it returns to the client, as JSON."""
+    from distributed import get_worker
+
+    worker = get_worker()
+
+    def send(kind: str, value: Any) -> None:
+        worker.log_event(topic, json.dumps([number, kind, value]))
+
+    try:
+        send("done", work(lambda progress: send("progress", progress)))
+    except (OSError, RuntimeError) as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error):  # HDF5 gives the cause only as text
+                advice = "free some space and run the same command again"
+                raise RunAbortedError(f"cannot write ({os.strerror(code).lower()}); {advice}") from None
+        raise
+
+
+def warm_up() -> None:
+    """Start CUDA while the worker is still connecting. If that fails, the first task says why."""
+    if seat and seat.device == "cuda":
+        with suppress(NoCudaError):
+            get_device("cuda")
+
+
+def survey(device_name: str, paths: Sequence[str], geometry: Geometry, tell: Tell) -> dict[str, Any]:
+    """Open the device and probe `paths`. That happens here, where a video that crashes FFmpeg costs only a worker."""
+    device = _open_device(device_name, 1)
+    return {"kind": device.kind, "device": device.description, "probes": probe_all(paths, geometry)}
+
+
+def compute(
+    jobs: Sequence[Job], recipe: Recipe, device_name: str, cores: int | None, alive: Path | None, tell: Tell
+) -> Any:
+    """Run `jobs`, for as long as the folder `alive` exists."""
+    global timeout_seconds
+    timeout_seconds = recipe.timeout_seconds
+    device = _open_device(device_name, cores or (seat.cores if seat else 1))
+    cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
+    told = time.monotonic()
+
+    def on_progress(ended: int, pairs: int) -> None:
+        nonlocal told
+        if time.monotonic() - told > _REPORT_SECONDS:
+            told = time.monotonic()
+            if alive and not alive.exists():
+                raise RunAbortedError(f"{alive} is gone, so the run was stopped or taken for dead")
+            tell([ended, pairs])
+
+    return run_jobs(jobs, recipe, device, cores, on_progress)
+
+
+def _open_device(name: str, threads: int) -> Device:
+    return get_device(seat.device if seat and name == "auto" else name, threads=threads)

@@ -1,0 +1,85 @@
+"""A worker process: `python -m flowprep.pipeline.worker SEAT`, with the scheduler on the first line of its input."""
+
+import asyncio
+import faulthandler
+import json
+import logging
+import os
+import secrets
+import sys
+import threading
+import time
+import traceback
+
+import cv2
+
+from flowprep.devices import NoCudaError, get_device
+from flowprep.pipeline import task
+from flowprep.pipeline.seats import Seat
+from flowprep.pipeline.supervisor import scheduler_argument
+
+
+def main() -> None:
+    seat = Seat(*json.loads(sys.argv[1]))
+    if "--check" in sys.argv:
+        _check(seat)
+        return
+    cv2.setNumThreads(0)  # the pipeline has threads of its own
+    task.seat = seat
+    sys.setswitchinterval(0.0005)  # the solver's thread must not wait 5 ms for the lock between launches
+    threading.Thread(target=task.warm_up, daemon=True).start()
+    threading.Thread(target=_exit_if_frozen, daemon=True).start()
+    import distributed  # noqa: F401
+
+    line = sys.stdin.readline()
+    if line:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        asyncio.run(_serve(json.loads(line)))
+
+
+def _check(seat: Seat) -> None:
+    try:
+        get_device(seat.device)
+    except NoCudaError as error:
+        print(error, flush=True)
+        os._exit(1)
+
+
+async def _serve(scheduler: str) -> None:
+    import dask
+    from distributed import Worker
+
+    logging.getLogger("distributed").setLevel(logging.ERROR)
+    dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+    # A worker dials its scheduler, and reports over that connection, so it need not be reachable. The address is
+    # still its name: on Linux all of 127/8 is loopback, which keeps names apart across nodes.
+    host = (
+        "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3)) if sys.platform == "linux" else "127.0.0.1"
+    )
+    where = scheduler_argument(scheduler, "scheduler_ip")
+    worker = await Worker(
+        **where, nthreads=1, memory_limit=0, host=host, dashboard=False, dashboard_address=f"{host}:0", death_timeout=60
+    )
+    await worker.finished()
+
+
+def _exit_with_parent() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+def _exit_if_frozen() -> None:
+    """End the process if native code holds the interpreter's lock for good. The timer runs without that lock."""
+    with open(os.devnull, "w") as nowhere:
+        while True:
+            faulthandler.dump_traceback_later(2 * task.timeout_seconds, exit=True, file=nowhere)
+            time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception:
+        traceback.print_exc(limit=-1)
+        os._exit(2)
+    os._exit(0)  # without waiting for a decoder that has hung

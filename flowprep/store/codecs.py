@@ -1,0 +1,121 @@
+"""How one field or frame becomes bytes, and back. Everything here releases the GIL for its heavy part."""
+
+import struct
+
+import cv2
+import numpy as np
+from isal import isal_zlib
+from isal.igzip_lib import IsalError
+
+from flowprep.correction import Correction
+from flowprep.errors import DamagedStoreError
+
+FLOW_CODECS = ("exact", "jpeg")
+RGB_CODEC = "jpeg"
+DEFAULT_PRECISION_PX = 1 / 16
+Crop = tuple[slice, slice]  # rows, columns
+
+_FLOW_QUALITY, _RGB_QUALITY = 90, 95
+_RANGES = struct.Struct("<4f")  # per component, in steps: the value of grey level 0, and the size of a level
+
+
+def step_px(precision: float, correction: Correction, *sides: int) -> float:
+    """The quantisation step: finer for γ < 1, which shrinks vectors, but never so fine that int16 would clip."""
+    reach = max(*sides, correction.scale if correction.gamma != 1 else 0)
+    return max(precision * min(1, correction.gamma), reach / 32767)
+
+
+def encode_field(codec: str, planes: np.ndarray) -> bytes:
+    """`planes` is (2, 2, H, W) uint8, from `Correction.quantise`."""
+    if codec == "exact":
+        return isal_zlib.compress(planes.data, 1)
+    steps = _unshuffle(planes[0], planes[1])
+    _, height, width = steps.shape
+    image, ranges = np.empty((2, _whole_blocks(height), width), np.uint8), []
+    for component, levels in zip(steps, image):
+        low, high = cv2.minMaxLoc(component)[:2]
+        level = max(1.0, (high - low) / 255)
+        low = level * round(low / level)  # still pixels then lie on a level, and stay still
+        cv2.addWeighted(component, 1 / level, component, 0, -low / level, dst=levels[:height], dtype=cv2.CV_8U)
+        levels[height:] = levels[height - 1]
+        ranges += [low, level]
+    return _sealed(_RANGES.pack(*ranges) + _to_jpeg(image.reshape(-1, width), _FLOW_QUALITY))
+
+
+def decode_field(codec: str, data: bytes, step: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    """Write the cropped field to `out`, (2, rows, columns) float32, in pixels."""
+    if codec == "exact":
+        raw = np.frombuffer(_inflate(data, 4 * height * width), np.uint8)
+        planes = raw.reshape(2, 2, height, width)[:, :, *crop]
+        np.multiply(_unshuffle(planes[0], planes[1]), np.float32(step), out=out)
+        return
+    payload = _unsealed(data)
+    ranges = _RANGES.unpack_from(payload)
+    image = _from_jpeg(payload[_RANGES.size :], cv2.IMREAD_GRAYSCALE).reshape(2, -1, width)
+    for levels, low, level, component in zip(image, ranges[::2], ranges[1::2], out):
+        cropped = levels[:height][crop]
+        cv2.addWeighted(cropped, level * step, cropped, 0, low * step, dst=component, dtype=cv2.CV_32F)
+
+
+def encode_frame(rgb: np.ndarray) -> bytes:
+    return _sealed(_to_jpeg(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), _RGB_QUALITY))
+
+
+def decode_frame(data: bytes, crop: Crop, out: np.ndarray) -> None:
+    """Write the cropped frame to `out`, (rows, columns, 3) uint8 RGB."""
+    cv2.cvtColor(_from_jpeg(_unsealed(data), cv2.IMREAD_COLOR)[crop], cv2.COLOR_BGR2RGB, dst=out)
+
+
+def check(codec: str, data: bytes) -> None:
+    """Raise DamagedStoreError unless an encoded field or frame matches its checksum."""
+    if codec == "exact":
+        _inflate(data, 1 << 20)
+    else:
+        _unsealed(data)
+
+
+def frame_jpeg(data: bytes) -> bytes:
+    """The JPEG file inside an encoded frame."""
+    return bytes(_unsealed(data))
+
+
+def _inflate(data: bytes, expected_bytes: int) -> bytes:
+    try:
+        return isal_zlib.decompress(data, bufsize=expected_bytes + 1)
+    except IsalError as error:
+        raise DamagedStoreError(f"a field does not decompress: {error}") from None
+
+
+def _whole_blocks(height: int) -> int:
+    """v starts on a JPEG block of its own, so that the components do not bleed into each other."""
+    return -(-height // 8) * 8
+
+
+def _unshuffle(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    steps = np.empty((*low.shape, 2), np.uint8)
+    for component in range(2):
+        cv2.merge([low[component], high[component]], dst=steps[component])
+    return steps.view("<i2")[..., 0]
+
+
+def _to_jpeg(image: np.ndarray, quality: int) -> bytes:
+    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+
+
+def _from_jpeg(data: memoryview, flags: int) -> np.ndarray:
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if image is None:
+        raise DamagedStoreError("a JPEG does not decode")
+    return image
+
+
+def _sealed(payload: bytes) -> bytes:
+    """JPEG has no checksum of its own, as deflate has."""
+    return isal_zlib.crc32(payload).to_bytes(4, "little") + payload
+
+
+def _unsealed(data: bytes) -> memoryview:
+    payload = memoryview(data)[4:]
+    if not payload or isal_zlib.crc32(payload) != int.from_bytes(data[:4], "little"):
+        raise DamagedStoreError("a JPEG does not match its checksum")
+    return payload

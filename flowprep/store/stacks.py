@@ -1,0 +1,137 @@
+"""Lazy stacks: only the fields or frames that are asked for are read and decompressed."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowprep.correction import Correction, correct
+from flowprep.devices.base import slices
+from flowprep.store import codecs
+from flowprep.store.codecs import Crop
+from flowprep.store.records import Facts, Part
+from flowprep.store.shard import read_encoded, reporting_damage
+
+WHOLE: Crop = (slice(None), slice(None))
+_ITEMS_PER_READ = 32
+
+
+class Stack(ABC):
+    """Indexes like a NumPy array, and `np.asarray` reads it all."""
+
+    dtype: np.dtype
+    ndim = 4
+
+    def __init__(self, store: Path, parts: list[Part], facts: Facts) -> None:
+        self._store, self._parts, self.height, self.width = store, parts, facts.height, facts.width
+        self.key, self.codec = parts[0].stack, parts[0].codec
+
+    def __len__(self) -> int:
+        return self._parts[-1].stop
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self._item_shape(self.height, self.width))
+
+    def __repr__(self) -> str:
+        return f"<{self.key}: {self.shape} {self.dtype}>"
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if first is Ellipsis or first is None or any(np.ndim(each) for each in rest):
+            return self.read(range(len(self)))[index]
+        if isinstance(first, slice):
+            return self.read(range(len(self))[first])[:, *rest]
+        chosen = np.arange(len(self))[first]
+        items = self.read(chosen.ravel().tolist())
+        return items.reshape(chosen.shape + items.shape[1:])[*[slice(None)] * chosen.ndim, *rest]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for part in slices(len(self), max(1, (1 << 21) // (self.height * self.width))):
+            yield from self[part]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
+        """The items at `indices`, cut to `crop` (rows, columns), which is quicker than cutting them afterwards."""
+        height, width = len(range(self.height)[crop[0]]), len(range(self.width)[crop[1]])
+        out = np.empty((len(indices), *self._item_shape(height, width)), self.dtype)
+        for position, part, data in self._encoded(indices) if out.size else ():
+            with reporting_damage(self._store, part.shard):
+                self._decode(part, data, crop, out[position])
+        return out
+
+    def _encoded(self, indices: Sequence[int]) -> Iterator[tuple[int, Part, bytes]]:
+        stops, positions = [part.stop for part in self._parts], dict[int, list[int]]()
+        for position, index in enumerate(indices):
+            if not 0 <= index < len(self):
+                raise IndexError(f"index {index} is outside a stack of {len(self)}")
+            positions.setdefault(bisect_right(stops, index), []).append(position)
+        for number, wanted in positions.items():
+            part = self._parts[number]
+            for some in slices(len(wanted), _ITEMS_PER_READ):
+                items = read_encoded(self._store, part, [int(indices[position]) for position in wanted[some]])
+                yield from ((position, part, data) for position, data in zip(wanted[some], items))
+
+    @abstractmethod
+    def _item_shape(self, height: int, width: int) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None: ...
+
+
+class FlowStack(Stack):
+    """(T - stride, 2, H, W) float32: (u, v) in pixels, from frame t to frame t + stride.
+
+    Attributes
+    ----------
+    key, codec : what it is, and how it is stored
+    step_px : the quantisation step of the stored values
+    derived : whether it was corrected from stored flow, whose rounding a γ above 1 magnifies
+    """
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, store: Path, parts: list[Part], facts: Facts, correction: Correction | None = None) -> None:
+        super().__init__(store, parts, facts)
+        self._correction, self.step_px, self.derived = correction, parts[0].step_px, parts[0].derived
+        if correction:
+            self.key, self.derived = self.key.of(self.key.method, self.key.stride, correction), True
+
+    def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
+        wanted = self._correction
+        if wanted is None:
+            return super().read(indices, crop)
+        early, late = (WHOLE, crop) if wanted.remove_dominant else (crop, WHOLE)  # the median is the whole field's
+        flow = super().read(indices, early)
+        return correct(flow, wanted.gamma, scale=wanted.scale, remove_dominant=wanted.remove_dominant)[:, :, *late]
+
+    def _item_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return (2, height, width)
+
+    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None:
+        codecs.decode_field(part.codec, data, part.step_px, self.height, self.width, crop, out)
+
+
+class FrameStack(Stack):
+    """(T, H, W, 3) uint8 RGB."""
+
+    dtype = np.dtype(np.uint8)
+
+    def jpegs(self, indices: Sequence[int]) -> list[bytes]:
+        """The stored JPEG files, without decoding them."""
+        files = [b""] * len(indices)
+        for position, part, data in self._encoded(indices):
+            with reporting_damage(self._store, part.shard):
+                files[position] = codecs.frame_jpeg(data)
+        return files
+
+    def _item_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return (height, width, 3)
+
+    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None:
+        codecs.decode_frame(data, crop, out)

@@ -1,0 +1,56 @@
+"""The size and rate at which frames are used."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flowprep.errors import FlowprepError
+from flowprep.limits import MAX_FPS, MAX_SIDE_PX, MIN_SIDE_PX, check_flow_size, positive_number, whole_number
+
+
+class View(NamedTuple):
+    """One form of a video's frames: (H, W) grey or (H, W, 3) RGB, shrunk by "area" or "bilinear"."""
+
+    colour: bool = False
+    resize: str = "area"
+
+
+GREY, RGB = View(), View(colour=True)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What is None stays the video's own."""
+
+    size: tuple[int, int] | None = None  # width, height
+    short_side: int | None = None
+    fps: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            if self.short_side is not None:
+                raise FlowprepError("--size and --short-side contradict each other; give one")
+            if not isinstance(self.size, tuple | list) or len(self.size) != 2:
+                raise FlowprepError(f"size is {self.size!r}; give (width, height)")
+            width, height = (whole_number("a side", side, MIN_SIDE_PX, MAX_SIDE_PX) for side in self.size)
+            check_flow_size(width, height)
+            object.__setattr__(self, "size", (width, height))
+        if self.short_side is not None:
+            object.__setattr__(self, "short_side", whole_number("short side", self.short_side, MIN_SIDE_PX, 2304))
+        if self.fps is not None:
+            object.__setattr__(self, "fps", positive_number("fps", self.fps, MAX_FPS))
+
+    def output_size(self, width: int, height: int) -> tuple[int, int]:
+        """The (width, height) for an upright source of this size."""
+        if self.short_side is None:
+            return self.size or (width, height)
+        ratio = self.short_side / min(width, height)
+        return math.floor(width * ratio + 0.5), math.floor(height * ratio + 0.5)
+
+    def describe_size(self) -> str:
+        if self.size:
+            return "{}x{}".format(*self.size)
+        return f"short side {self.short_side}" if self.short_side else "each video's own"
+
+    def describe_rate(self) -> str:
+        return f"{self.fps:g} fps" if self.fps else "each video's own"

@@ -1,0 +1,108 @@
+"""From what the user names (videos, folders, frame folders, list files) to sources with unique keys."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from flowprep.errors import FlowprepError, VideoError
+from flowprep.limits import MAX_LIST_BYTES
+from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, fingerprint, suffix_of
+
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
+
+
+def find_sources(inputs: Iterable[str | os.PathLike[str]], root: str | os.PathLike[str] | None = None) -> list[Source]:
+    """Every source in `inputs`, sorted by key. Keys are paths relative to `root`, or to the input or list's folder."""
+    base = None if root is None else os.path.abspath(root)
+    if base is not None and not os.path.isdir(base):
+        raise FlowprepError(f"--root {root} is not a folder")
+    sources: dict[str, Source] = {}
+    for given in inputs:
+        path = os.path.abspath(given)
+        if not os.fspath(given) or not os.path.exists(path):
+            raise FlowprepError(f"input {os.fspath(given)!r} does not exist; give videos, folders or list files")
+        is_list = suffix_of(path) in LIST_SUFFIXES and not os.path.isdir(path)
+        found = list(_listed(path, base) if is_list else _given(path, base))
+        if not found:
+            raise FlowprepError(
+                f"no videos in {given}; give a folder or list of videos (.mp4, .avi, .webm, ...) or of frame folders"
+            )
+        for source in found:
+            first = sources.setdefault(source.key, source)
+            if first.path != source.path and not _same_content(first.path, source.path):
+                raise FlowprepError(
+                    f"{first.path} and {source.path} would both be stored as {source.key!r}; "
+                    "give --root a folder above both"
+                )
+    return [sources[key] for key in sorted(sources)]
+
+
+def read_list(path: str) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a list file that are not blank, trimmed of spaces and enclosing quotes."""
+    if os.path.getsize(path) > MAX_LIST_BYTES:
+        raise FlowprepError(f"{path} is over {MAX_LIST_BYTES >> 30} GiB, the limit for a list; split it")
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as lines:
+        for number, line in enumerate(lines, 1):
+            if "\0" in line:
+                raise FlowprepError(f"{path} is not UTF-8 text; save it as UTF-8, one path a line")
+            text = line.strip()
+            if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+                text = text[1:-1]
+            if text.strip(",;\t"):  # a spreadsheet's empty row
+                yield number, text
+
+
+def _given(path: str, root: str | None) -> Iterator[Source]:
+    for found in _search(path):
+        yield Source(_key(found, root or (os.path.dirname(path) if found == path else path), root), found)
+
+
+def _listed(path: str, root: str | None) -> Iterator[Source]:
+    folder = root or os.path.dirname(path)
+    for number, text in read_list(path):
+        spellings = [text, os.path.expanduser(text.replace("\\", "/").rstrip(",;"))]
+        places = (os.path.normpath(os.path.join(base, each)) for base in (folder, os.getcwd()) for each in spellings)
+        listed = next(filter(os.path.exists, places), os.path.normpath(os.path.join(folder, text)))
+        for found in list(_search(listed)) or [listed]:
+            yield Source(_key(found, folder, root), found, f"{os.path.basename(path)} line {number}")
+
+
+def _key(path: str, folder: str, root: str | None) -> str:
+    prefix = folder.rstrip(os.sep) + os.sep
+    if path.startswith(prefix):
+        return path.removeprefix(prefix).replace(os.sep, "/")
+    if root is not None:
+        raise FlowprepError(f"{path} is not inside --root {root}; give a folder above all inputs")
+    # A listed file elsewhere keeps its whole path, which no change to the list can alter.
+    return "/".join(Path(path).parts[1:])
+
+
+def _search(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """`path` if it is no folder; else the videos and frame folders in it, at any depth, through links too."""
+    if not os.path.isdir(path):
+        yield path
+        return
+    real = os.path.realpath(path)
+    if real in above:
+        return
+    found, images = 0, 0
+    try:
+        entries = [entry for entry in os.scandir(path) if not entry.name.startswith((".", "__MACOSX", "lost+found"))]
+    except OSError as error:
+        raise FlowprepError(f"cannot list {path}: {error.strerror}; fix its permissions or move it away") from None
+    for entry in entries:
+        if entry.is_dir() or suffix_of(entry.name) in VIDEO_SUFFIXES:
+            for each in _search(entry.path, above | {real}) if entry.is_dir() else [entry.path]:
+                found += 1
+                yield each
+        else:
+            images += suffix_of(entry.name) in IMAGE_SUFFIXES
+    if images and not found:  # beside videos, images are thumbnails
+        yield path
+
+
+def _same_content(first: str, second: str) -> bool:
+    try:
+        return fingerprint(first).digest == fingerprint(second).digest
+    except (OSError, VideoError):
+        return False
