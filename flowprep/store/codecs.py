@@ -5,7 +5,6 @@ import struct
 import cv2
 import numpy as np
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 
 from flowprep.correction import Correction
 from flowprep.errors import DamagedStoreError
@@ -82,7 +81,7 @@ def frame_jpeg(data: bytes) -> bytes:
 def _inflate(data: bytes, expected_bytes: int) -> bytes:
     try:
         return isal_zlib.decompress(data, bufsize=expected_bytes + 1)
-    except IsalError as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # its stub omits the base class
         raise DamagedStoreError(f"a field does not decompress: {error}") from None
 
 

@@ -96,11 +96,12 @@ class EmulatedRuntime:
         for part in parts:
             work(part)
 
-    def download(self, array):
-        return np.array(array)
+    def download_later(self, array):
+        copy = np.array(array)
+        return lambda: copy
 
     def free_bytes(self):
         return self.memory_bytes
 
-    def release_memory(self):
+    def release_memory(self, spare_bytes):
         pass
