@@ -1,0 +1,91 @@
+"""A new video as a run's training store would have held it, and its annotated copy."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from flowprep.correction import correct
+from flowprep.devices import get_device
+from flowprep.errors import FlowprepError, VideoError
+from flowprep.methods.arrays import solve_frames
+from flowprep.store import StackKey
+from flowprep.store.files import publish
+from flowprep.train.runs import Run
+from flowprep.video.decode import Decoded, decode
+from flowprep.video.encode import write_video
+from flowprep.video.geometry import RGB, View
+
+_LEAST_SHOWN_HEIGHT = 288
+
+
+class Footage:
+    """Streams the video or frame folder `path` at the size and rate of `run`. `fps` is known from the first chunk."""
+
+    def __init__(self, run: Run, path: Path, device: str = "auto") -> None:
+        self.run, self.path, self.device, self._decoded = run, path, device, Decoded()
+
+    @property
+    def fps(self) -> float:
+        return self._decoded.fps
+
+    def frames(self, view: View = RGB) -> Iterator[np.ndarray]:
+        """Consecutive chunks of (N, H, W, 3) RGB or (N, H, W) grey uint8 frames."""
+        self._decoded = Decoded(fps=self.fps)
+        try:
+            for (chunk,) in decode(str(self.path), self.run.geometry, [view], self._decoded):
+                yield chunk
+        except VideoError as error:
+            raise FlowprepError(f"{self.path}: {error}") from None
+
+    def flow(self, stack: StackKey) -> Iterator[np.ndarray]:
+        """Consecutive chunks of (N, 2, H, W) float32 corrected flow; none if the video is too short for the stride."""
+        method, device = self.run.method(stack.method), get_device(self.device)
+        kept: list[np.ndarray] = []
+        for chunk in self.frames(View(method.cls.colour, method.params.resize)):
+            frames = np.concatenate([*kept, chunk])
+            kept = [frames[-stack.stride :]]
+            if len(frames) > stack.stride:
+                flow = solve_frames(device, method, frames, stack.stride)
+                yield correct(flow, stack.gamma, scale=stack.scale, remove_dominant=stack.remove_dominant)
+
+    def write(self, output: Path, pictures: Iterable[np.ndarray]) -> None:
+        """Encode RGB `pictures` at this video's rate. `output` appears whole or not at all."""
+        remaining = iter(pictures)
+        first = next(remaining)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        partial = output.with_name(f".{uuid.uuid4().hex}{output.suffix}")
+        try:
+            write_video(partial, chain([first], remaining), self.fps)
+            publish(partial, output)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_captioned(self, output: Path, caption: str) -> None:
+        """Write this video with one caption throughout."""
+        self.write(output, (captioned(frame, caption) for chunk in self.frames() for frame in chunk))
+
+
+def check_output(output: Path, video: Path, *, overwrite: bool) -> None:
+    if output.suffix.lower() not in (".mp4", ".mov", ".mkv"):
+        raise FlowprepError(f"the output is {output}; give -o a name that ends in .mp4, .mov or .mkv")
+    if output.exists() and video.exists() and os.path.samefile(output, video):
+        raise FlowprepError(f"the output {output} is the video itself; give -o another name")
+    if output.is_dir() or (output.exists() and not overwrite):
+        raise FlowprepError(f"the output {output} exists; give -o another name, or add --overwrite")
+
+
+def captioned(picture: np.ndarray, caption: str) -> np.ndarray:
+    """An RGB `picture`, enlarged if it is small, under a bar with `caption`."""
+    zoom = -(-_LEAST_SHOWN_HEIGHT // len(picture))
+    picture = cv2.resize(picture, None, fx=zoom, fy=zoom)
+    height, width = len(picture) // 16 * 2, picture.shape[1]
+    bar, font = np.zeros((height, width, 3), np.uint8), cv2.FONT_HERSHEY_SIMPLEX
+    text = caption.encode(errors="replace").decode()
+    size = min(height / 45, 0.94 * width / max(1, cv2.getTextSize(text, font, 1, 2)[0][0]))
+    cv2.putText(bar, text, (height // 4, height * 7 // 10), font, size, (255,) * 3, max(1, height // 24), cv2.LINE_AA)
+    return np.concatenate([bar, picture])

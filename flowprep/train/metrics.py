@@ -1,0 +1,88 @@
+"""Accuracy, average precision and confusion, and their summary over a protocol's splits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowprep.train.splits import Protocol
+
+
+def accuracy(scores: np.ndarray, targets: np.ndarray) -> float:
+    """The share of rows whose best-scored class is a true one. Both are (samples, classes)."""
+    return float(targets[np.arange(len(scores)), scores.argmax(axis=1)].mean())
+
+
+def average_precisions(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Per class, the mean precision at the rank of each positive; NaN without one. Ties share their last rank."""
+    precisions = np.full(scores.shape[1], np.nan)
+    for column in np.flatnonzero(targets.any(axis=0)):
+        everything, positives = np.sort(-scores[:, column]), np.sort(-scores[targets[:, column], column])
+        hits, ranks = (np.searchsorted(ranked, positives, "right") for ranked in (positives, everything))
+        precisions[column] = (hits / ranks).mean()
+    return precisions
+
+
+def mean_average_precision(scores: np.ndarray, targets: np.ndarray) -> float:
+    return float(np.nanmean(average_precisions(scores, targets)))
+
+
+def confusion(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(true class, predicted class), each row summing to 1, or to 0 for a class with no sample."""
+    counts = np.zeros((scores.shape[1],) * 2)
+    rows, true = np.nonzero(targets)
+    np.add.at(counts, (true, scores.argmax(axis=1)[rows]), 1)
+    return counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+
+
+def evaluate(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The content of metrics.json, from each split's (test samples, classes) scores.
+
+    `accuracy` is the mean over official splits, or the share of all samples under cross-validation. `map` is the
+    mean over splits. `metric` names the one of the two that the data set is reported by.
+    """
+    targets = [protocol.targets[split.test] for split in protocol.splits]
+    splits: list[dict[str, Any]] = [
+        {"name": split.name, "accuracy": accuracy(*pair), "map": mean_average_precision(*pair)}
+        for split, pair in zip(protocol.splits, zip(scores, targets))
+    ]
+    all_scores, all_targets = np.concatenate(scores), np.concatenate(targets)
+    weights = None if protocol.kind == "official" else [len(each) for each in targets]
+    matrix, precisions = confusion(all_scores, all_targets), average_precisions(all_scores, all_targets)
+    per_class = {
+        name: {"samples": int(count), "accuracy": float(matrix[n, n]), "average_precision": float(precisions[n])}
+        for n, (name, count) in enumerate(zip(protocol.classes, all_targets.sum(axis=0)))
+        if count
+    }
+    return {
+        "metric": "map" if protocol.multi_label or protocol.dataset == "mpii" else "accuracy",
+        "accuracy": float(np.average([each["accuracy"] for each in splits], weights=weights)),
+        "map": float(np.mean([each["map"] for each in splits])),
+        "protocol": protocol.to_json(),
+        "splits": splits,
+        "classes": protocol.classes,
+        "per_class": per_class,
+        "confusion": None if protocol.multi_label else matrix.round(6).tolist(),
+        "predictions": _predictions(protocol, scores),
+    }
+
+
+def headline(metrics: dict[str, Any]) -> str:
+    """Such as "accuracy 93.3% (the official split)"."""
+    name = "mAP" if metrics["metric"] == "map" else "accuracy"
+    return f"{name} {metrics[metrics['metric']]:.1%} ({metrics['protocol']['description']})"
+
+
+def _predictions(protocol: Protocol, scores: Sequence[np.ndarray]) -> list[dict[str, Any]]:
+    return [
+        {
+            "split": split.name,
+            "video": protocol.samples[position].video,
+            "span": protocol.samples[position].span,
+            "labels": [protocol.classes[label] for label in protocol.samples[position].labels],
+            "predicted": protocol.classes[row.argmax()],
+            "score": round(float(row.max()), 6),
+        }
+        for split, rows in zip(protocol.splits, scores)
+        for position, row in zip(split.test, rows)
+    ]

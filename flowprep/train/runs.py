@@ -1,0 +1,129 @@
+"""The run folder: a model with its settings, metrics and report. docs/training.md describes it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from flowprep import __version__
+from flowprep.errors import FlowprepError
+from flowprep.methods import MethodSpec, method_spec
+from flowprep.store import Store
+from flowprep.store.files import PARTIAL_SUFFIX, read_json, write_file, write_json
+from flowprep.video.geometry import Geometry
+
+RUN_VERSION = 1
+RUN_FILE, METRICS_FILE, REPORT_FILE = "run.json", "metrics.json", "report.html"
+
+
+@dataclass
+class Run:
+    """A run folder. Nothing in one is ever unpickled or executed.
+
+    Attributes
+    ----------
+    options : what training was asked for
+    settings : what it chose, and prediction needs
+    geometry, methods : the training store's frame size and rate, and its flow methods' parameters
+    resumed : whether the folder already held a run with these options, whose checkpoints may be used
+    """
+
+    path: Path
+    model: str
+    classes: list[str]
+    multi_label: bool
+    geometry: Geometry
+    methods: dict[str, dict[str, Any]]
+    options: dict[str, Any]
+    settings: dict[str, Any]
+    finished: bool = False
+    resumed: bool = False
+
+    def method(self, name: str) -> MethodSpec:
+        """The flow method `name`, as the training store ran it."""
+        return method_spec(name, None, self.methods[name]["params"])
+
+    def save_arrays(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        contiguous = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+        write_file(self.path / f"{name}.safetensors", safetensors.numpy.save(contiguous))
+
+    def load_arrays(self, name: str) -> dict[str, np.ndarray]:
+        path = self.path / f"{name}.safetensors"
+        try:
+            return safetensors.numpy.load(path.read_bytes())
+        except safetensors.SafetensorError as error:
+            raise FlowprepError(f"{path} is damaged ({error}); train again") from None
+
+    def finish(self, settings: dict[str, Any], metrics: dict[str, Any], report: str) -> None:
+        """Write the results. Call it last, once the model's files are saved."""
+        write_json(self.path / METRICS_FILE, {"format_version": RUN_VERSION, "model": self.model, **metrics})
+        write_file(self.path / REPORT_FILE, report.encode(errors="backslashreplace"))
+        self.settings, self.finished = settings, True
+        self._save()
+
+    def _save(self) -> None:
+        content = {key: value for key, value in asdict(self).items() if key not in ("path", "resumed")}
+        write_json(self.path / RUN_FILE, {"format_version": RUN_VERSION, "flowprep": __version__, **content})
+
+
+def start_run(
+    path: str | os.PathLike[str], model: str, store: Store, options: Mapping[str, Any], *, overwrite: bool = False
+) -> Run:
+    """Claim the folder `path`, which must be new, empty or a run. Check the store and the options first.
+
+    A finished run of another model, store or `options` is replaced only with `overwrite`. No file is deleted.
+    """
+    path = Path(path)
+    asked = json.loads(json.dumps({"store": str(store.path), **options}, default=str))
+    facts = (store.classes, store.annotations.multi_label, store.settings.geometry, store.settings.methods)
+    run = Run(path, model, *facts, asked, {})
+    if path.exists() and not path.is_dir():
+        raise FlowprepError(f"the output {path} is a file; give -o a new or empty folder")
+    if _is_run(path):
+        earlier = _read(path)
+        same = (earlier.model, earlier.options, earlier.classes) == (model, asked, run.classes)
+        if earlier.finished and not same and not overwrite:
+            raise FlowprepError(
+                f"{path} holds a finished {earlier.model} run with other options; give -o a new folder, "
+                "or add --overwrite"
+            )
+        run.resumed = same and not overwrite
+        if earlier.finished:
+            return run  # which stays usable until `finish`
+    elif path.exists() and any(not n.endswith((PARTIAL_SUFFIX, ".DS_Store")) for n in os.listdir(path)):
+        raise FlowprepError(f"the output {path} is not a run and not empty; give -o a new or empty folder")
+    run._save()
+    return run
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """The finished run in the folder `path`."""
+    path = Path(path)
+    if not _is_run(path):
+        raise FlowprepError(f"{path} is not a flowprep run; make one with: flowprep train mhi STORE -o RUN")
+    run = _read(path)
+    if not run.finished:
+        raise FlowprepError(f"the training in {path} has not finished; run its command again")
+    return run
+
+
+def _is_run(path: Path) -> bool:
+    """Other tools write a run.json too."""
+    content = read_json(path / RUN_FILE) if (path / RUN_FILE).is_file() else None
+    return isinstance(content, dict) and {"flowprep", "format_version"} <= content.keys()
+
+
+def _read(path: Path) -> Run:
+    stored = read_json(path / RUN_FILE)
+    if (version := stored.pop("format_version")) != RUN_VERSION:
+        raise FlowprepError(f"{path} has format {version}, and this flowprep reads {RUN_VERSION}; upgrade flowprep")
+    del stored["flowprep"]
+    try:
+        return Run(path, **stored | {"geometry": Geometry(**stored["geometry"])})
+    except (KeyError, TypeError) as error:
+        raise FlowprepError(f"{path / RUN_FILE} is damaged ({error}); train again") from None
