@@ -9,7 +9,7 @@ __device__ __forceinline__ T* shared_memory() {
     return reinterpret_cast<T*>(memory);
 }
 
-// Stops the compiler from recomputing a loop constant at every use.
+// Stops the compiler from recomputing a value at every use.
 __device__ __forceinline__ float opaque(float value) {
     asm volatile("" : "+f"(value));
     return value;

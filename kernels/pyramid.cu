@@ -25,6 +25,6 @@ extern "C" __global__ void shrink(
     const int pitch = fine_width + 2 * BORDER;
     const float* source = finer + (size_t)slots[blockIdx.y] * pitch * (fine_height + 2 * BORDER) + BORDER * (pitch + 1);
     fill_slot(slots, images, width, height, [&](int x, int y) {
-        return bilinear(source, pitch, fine_width, fine_height, x * zoom, y * zoom);
+        return bilinear(source, pitch, Between(x * zoom, fine_width), Between(y * zoom, fine_height));
     });
 }

@@ -2,31 +2,39 @@
 
 constexpr int BORDER = 4;  // replicated pixels around each pyramid image; devices/base.py has the same constant
 
-// x, y >= 0. The far edge is replicated.
-__device__ __forceinline__ float bilinear(const float* __restrict__ image, int pitch, int width, int height, float x, float y) {
-    const int x0 = min((int)x, width - 1), y0 = min((int)y, height - 1);
-    const int x1 = min(x0 + 1, width - 1), upper = y0 * pitch, lower = min(y0 + 1, height - 1) * pitch;
-    const float fx = x - x0, fy = y - y0;
-    const float left = fmaf(fy, image[lower + x0] - image[upper + x0], image[upper + x0]);
-    const float right = fmaf(fy, image[lower + x1] - image[upper + x1], image[upper + x1]);
-    return fmaf(fx, right - left, left);
+// The two pixels around a position >= 0 on one axis, and the second one's weight. The far edge is replicated.
+struct Between {
+    int first, second;
+    float weight;
+    __device__ __forceinline__ Between(float position, int size)
+        : first(min((int)position, size - 1)), second(min(first + 1, size - 1)), weight(position - first) {}
+};
+
+__device__ __forceinline__ float bilinear(const float* __restrict__ image, int pitch, Between x, Between y) {
+    const int upper = y.first * pitch, lower = y.second * pitch;
+    const float a = image[upper + x.first], b = image[upper + x.second];
+    const float left = fmaf(y.weight, image[lower + x.first] - a, a), right = fmaf(y.weight, image[lower + x.second] - b, b);
+    return fmaf(x.weight, right - left, left);
 }
 
-// Catmull-Rom weights, with those of taps outside the image moved to the edge pixel. Returns the second tap's pixel.
+// Catmull-Rom weights of the four pixels around a position. Returns the second of them.
 __device__ __forceinline__ int cubic_weights(float position, int size, float (&w)[4]) {
     position = fminf(fmaxf(position, -1.f), (float)size);
     const float below = floorf(position), t = position - below;
-    const int base = (int)below;
     w[0] = t * fmaf(t, fmaf(t, -.5f, 1.f), -.5f);
     w[1] = fmaf(t * t, fmaf(t, 1.5f, -2.5f), 1.f);
     w[2] = t * fmaf(t, fmaf(t, -1.5f, 2.f), .5f);
     w[3] = t * t * fmaf(t, .5f, -.5f);
+    return (int)below;
+}
+
+// Moves the weights of taps outside the image to the edge pixel, whose gradient they must see.
+__device__ __forceinline__ void fold_at_edges(int base, int size, float (&w)[4]) {
     if (base < 1) w[1] += w[0], w[0] = 0.f;
     if (base < 0) w[2] += w[1], w[1] = 0.f;
     if (base >= size - 2) w[2] += w[3], w[3] = 0.f;
     if (base >= size - 1) w[1] += w[2], w[2] = 0.f;
     if (base >= size) w[0] += w[1], w[1] = 0.f;
-    return base;
 }
 
 __device__ __forceinline__ float weigh(const float (&w)[4], float a, float b, float c, float d) {
@@ -39,10 +47,12 @@ __device__ __forceinline__ float weigh(const float (&w)[4], float a, float b, fl
 __device__ __forceinline__ float3 bicubic_with_gradient(const float* __restrict__ image, int width, int height, float x, float y) {
     float wx[4], wy[4], smooth[6], slope[4];
     const int pitch = width + 2 * BORDER;
-    const int left = cubic_weights(x, width, wx) - 2, top = cubic_weights(y, height, wy) - 2;
+    const int column = cubic_weights(x, width, wx), row = cubic_weights(y, height, wy);
     const float* rows[6];
 #pragma unroll
-    for (int i = 0; i < 6; ++i) rows[i] = image + ((top + i) * pitch + left);
+    for (int i = 0; i < 6; ++i) rows[i] = image + ((row + i - 2) * pitch + column) - 2;
+    if ((unsigned)(column - 1) >= (unsigned)(width - 3) || (unsigned)(row - 1) >= (unsigned)(height - 3))
+        fold_at_edges(column, width, wx), fold_at_edges(row, height, wy);
 #pragma unroll
     for (int j = 0; j < 6; ++j) {
         const float a = rows[1][j], b = rows[2][j], c = rows[3][j], d = rows[4][j];

@@ -1,4 +1,4 @@
-// resident_level: one whole TV-L1 level of many pairs, with the solver's state on chip throughout.
+// fixed_level, converging_level (with the stop test): one whole TV-L1 level of many pairs, with the solver's state on chip throughout.
 //
 // A pair is cut into horizontal bands, one block each. Neighbouring bands trade one edge row per half-step
 // through tagged mailboxes in global memory (L2), so all bands of a pair must run at once. If they do not, the
@@ -6,7 +6,7 @@
 //
 // In:  images (slots, height + 2 BORDER, width + 2 BORDER); pairs (N, 2); coarse (N, 2, coarse_height, coarse_width).
 // Out: flow (N, 2, height, width).
-// Zeroed: post, float4: a ticket counter, then per band 2 ballots and, if bands > 1, 6 * lanes letters.
+// Zeroed: post, float4: a ticket counter, 2 ballots per block, then if bands > 1 a Mailbox per block and 32 lanes.
 // Launch: N * bands blocks of lanes * groups threads, rounded up to whole warps. CPU twin: devices/cpu/tvl1.py.
 // nvrtc: --use_fast_math --fmad=false
 #include "common.cuh"
@@ -30,126 +30,171 @@ __device__ __forceinline__ float4 peek(const float4* slot) {
 #endif
 __device__ __forceinline__ bool stale(float4 letter, int tag) { return __float_as_int(letter.w) != tag; }
 
-__device__ __forceinline__ void send(float4* box, int lanes, const float (&a)[4], const float (&b)[4], int tag) {
+// Polls until `arrived()`. Once any thread has given up, all soon do.
+template <class Poll>
+__device__ __forceinline__ void await(Poll arrived, int patience, volatile int* stalled) {
+    for (int polls = 1; !arrived(); ++polls) {
+        if (polls >= patience || (polls % 256 == 0 && *stalled)) {
+            *stalled = 1;
+            return;
+        }
+    }
+}
+
+// For the border above a band: its top row's flow goes up, and the duals of the row above it come down.
+struct Mailbox { float4 up[3][32], down[3][32]; };
+
+__device__ __forceinline__ void send(float4* box, const float (&a)[4], const float (&b)[4], int tag) {
     put(box, a[0], a[1], a[2], tag);
-    put(box + lanes, b[0], b[1], b[2], tag);
-    put(box + 2 * lanes, a[3], b[3], 0.f, tag);
+    put(box + 32, b[0], b[1], b[2], tag);
+    put(box + 64, a[3], b[3], 0.f, tag);
 }
 
 // Waits for a row of both components, and leaves it in an Edge slot.
-__device__ __forceinline__ void receive(const float4* box, int lanes, float4* edge, int tag, int& patience) {
+__device__ __forceinline__ void receive(const float4* box, float4* edge, int tag, int patience, int* stalled) {
     float4 a, b, c;
-    do {
-        a = peek(box), b = peek(box + lanes), c = peek(box + 2 * lanes);
-    } while ((stale(a, tag) | stale(b, tag) | stale(c, tag)) && --patience > 0);
+    await([&] {
+        a = peek(box), b = peek(box + 32), c = peek(box + 64);
+        return !(stale(a, tag) | stale(b, tag) | stale(c, tag));
+    }, patience, stalled);
     a.w = c.x, b.w = c.y;
     edge[0] = a, edge[Tile::TO_V] = b;
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) resident_level(
-    const Level level, const int bands, const float* __restrict__ images, const int2* __restrict__ pairs,
-    const float* __restrict__ coarse, float* __restrict__ flow, float4* post, int patience, int* stalled)
-{
-    const int t = threadIdx.x, width = level.width, height = level.height, lanes = level.lanes;
+// Where this block works. It is made anew from shared memory for each use, which keeps it, and all that
+// follows from it, out of the registers that the iterations need.
+struct Band {
+    Level level;
+    int pair, left, top;
+
+    __device__ __forceinline__ Band(const Level& from, int bands) : level(from) {
+        const Scratch& s = scratch(from);
+        const int zero = s.ticket >> 31;
+        level.width += zero, level.height += zero, level.lanes += zero;
+        pair = s.ticket / bands, left = level.width - 4 * level.lanes;
+        top = level.height - ((pair + 1) * bands - s.ticket) * level.groups * ROWS;
+    }
+
+    // Visits the pixels in memory order. `slot` points into Planes::gx; `inside` is false on padding.
+    template <class Visit>
+    __device__ __forceinline__ void each_pixel(Visit visit) const {
+        const float groups_per_pixel = __fdividef(1.f, 4 * level.lanes);
+#pragma unroll 1
+        for (int i = threadIdx.x; i < 4 * (int)blockDim.x; i += blockDim.x) {
+            const int group = (int)((i + .5f) * groups_per_pixel), x = left + i - group * 4 * level.lanes;
+            const int y = top + group * ROWS;
+            float* const column = &shared_memory<Planes>()[(unsigned)i / 128].gx[0][0].x + (unsigned)i % 128;
+#pragma unroll
+            for (int r = 0; r < ROWS; ++r) visit(column + 128 * r, x, y + r, x >= 0 && y + r >= 0 && group < level.groups);
+        }
+    }
+};
+
+template <class Visit>
+__device__ __forceinline__ void each_value(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 4 * ROWS; ++i) visit(i / 4, i % 4);
+}
+
+#define ARGUMENTS const Level level, const int bands, const float* __restrict__ images, const int2* __restrict__ pairs, \
+    const float* __restrict__ coarse, float* __restrict__ flow, float4* post, const int patience, int* stalled
+
+template <bool STOP_TEST>
+__device__ __forceinline__ void solve_band(ARGUMENTS) {
+    const int t = threadIdx.x, lanes = level.lanes;
     Scratch& s = scratch(level);
 
     // Tickets follow start order, so the bands of the oldest unfinished pair are always running.
     if (t == 0) s.ticket = *(volatile int*)stalled ? -1 : atomicAdd(reinterpret_cast<int*>(post), 1);
     __syncthreads();
-    const int ticket = s.ticket, pair = ticket / bands, band = ticket % bands;
+    const int ticket = s.ticket, band = ticket % bands;
     if (ticket < 0) return;
+    if (t == 0) s.band = band;
     const int group = t / lanes, lane = t % lanes;
-    const int left = width - 4 * lanes, top = height - (bands - band) * level.groups * ROWS;
     const bool last_group = group == level.groups - 1;
     const bool mails_up = group == 0 && band > 0, mails_down = last_group && band < bands - 1;
-    float4* const inbox = post + 1 + 2 * gridDim.x + (size_t)ticket * 6 * lanes + lane;  // from above, then from below
-
-    // Visits this band's pixels in memory order. `slot` points into Planes::gx.
-    auto each_pixel = [&](auto visit) {
-#pragma unroll 1
-        for (int i = t; i < 4 * (int)blockDim.x; i += blockDim.x) {
-            const int g = i / (4 * lanes), x = left + i - g * 4 * lanes;
-            float* const column = &shared_memory<Planes>()[i / 128].gx[0][0].x + i % 128;
-#pragma unroll
-            for (int r = 0; r < ROWS; ++r) {
-                const int y = top + g * ROWS + r;
-                visit(column + 128 * r, x, y, x >= 0 && y >= 0 && g < level.groups);
-            }
-        }
-    };
-    constexpr int GY = 4 * Tile::GY, RHO = 4 * Tile::RHO;
+    const int boxes = (lanes + 31) / 32;
+    float4* const border = &reinterpret_cast<Mailbox*>(post + 1 + 2 * gridDim.x)[(size_t)ticket * boxes + lane / 32].up[0][lane % 32];
+    constexpr int DOWN = 96, GY = 4 * Tile::GY, RHO = 4 * Tile::RHO;
 
     // Between warps, the planes gx and gy hold the flow.
-    each_pixel([&](float* slot, int x, int y, bool inside) {
-        const float u = start_flow(level, coarse, pair, 0, max(x, 0), min(max(y, 0), height - 1));
-        const float v = start_flow(level, coarse, pair, 1, max(x, 0), min(max(y, 0), height - 1));
-        slot[0] = inside ? u : 0.f, slot[GY] = inside ? v : 0.f;
+    const Band whole(level, bands);
+    whole.each_pixel([&](float* slot, int x, int y, bool inside) {
+        const float2 start = start_flow(level, coarse, whole.pair, max(x, 0), max(y, 0));
+        slot[0] = inside ? start.x : 0.f, slot[GY] = inside ? start.y : 0.f;
     });
-    Tile tile(level, left + 4 * lane, top + group * ROWS);
+    Tile tile(level, whole.left + 4 * lane, whole.top + group * ROWS);
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
-        unpack(tile.own[32 * r], tile.u[r]), unpack(tile.own[32 * r + Tile::GY], tile.v[r]);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) tile.pux[r][j] = tile.puy[r][j] = tile.pvx[r][j] = tile.pvy[r][j] = 0.f;
-    }
+    for (int r = 0; r < ROWS; ++r) unpack(tile.own[32 * r], tile.u[r]), unpack(tile.own[32 * r + Tile::GY], tile.v[r]);
+    each_value([&](int r, int j) { tile.pux[r][j] = tile.puy[r][j] = tile.pvx[r][j] = tile.pvy[r][j] = 0.f; });
     __syncthreads();
 
     int step = 0, checks = 0;  // both serve as mail tags; zeroed mail is step 0's zero duals
     auto duals_from_above = [&] {
-        if (mails_up) receive(inbox, lanes, tile.own + Tile::EDGE, step, patience);
+        if (mails_up) receive(border + DOWN, tile.own + Tile::EDGE, step, patience, stalled);
     };
     auto flow_upwards = [&] {
-        if (mails_up) send(inbox - 3 * lanes, lanes, tile.u[0], tile.v[0], step + 1);
+        if (mails_up) send(border, tile.u[0], tile.v[0], step + 1);
     };
     auto dual = [&] {
+        float4* const next_border = border + boxes * 2 * DOWN;
+        ++step;
         tile.dual(level.tau_over_theta, [&] {
-            if (mails_down) receive(inbox + 3 * lanes, lanes, tile.below, step + 1, patience);
+            if (mails_down) receive(next_border, tile.below, step, patience, stalled);
             else if (last_group) tile.repeat_bottom_row();
         });
-        ++step;
-        if (mails_down) send(inbox + 6 * lanes, lanes, tile.puy[ROWS - 1], tile.pvy[ROWS - 1], step);
+        if (mails_down) send(next_border + DOWN, tile.puy[ROWS - 1], tile.pvy[ROWS - 1], step);
     };
 
     for (int warp = 0; warp < level.warps; ++warp) {
-        const float* const first = image_in_slot(level, images, pairs[pair].x);
-        const float* const second = image_in_slot(level, images, pairs[pair].y);
-        each_pixel([&](float* slot, int x, int y, bool inside) {
+        // Sampling needs registers for its 32 taps, so the flow waits in local memory. Left to itself, the
+        // assembler would spill part of the state for the iterations too.
+        volatile float parked[2][ROWS][4];
+        each_value([&](int r, int j) { parked[0][r][j] = tile.u[r][j], parked[1][r][j] = tile.v[r][j]; });
+        const Band here(level, bands);
+        const float* const first = image_in_slot(here.level, images, pairs[here.pair].x);
+        const float* const second = image_in_slot(here.level, images, pairs[here.pair].y);
+        here.each_pixel([&](float* slot, int x, int y, bool inside) {
             float3 data = make_float3(0.f, 0.f, 0.f);
-            if (inside) data = data_term(level, first, second, x, y, slot[0], slot[GY]);
+            if (inside) data = data_term(here.level, first, second, x, y, slot[0], slot[GY]);
             slot[0] = data.x, slot[GY] = data.y, slot[RHO] = data.z;
         });
+        each_value([&](int r, int j) { tile.u[r][j] = parked[0][r][j], tile.v[r][j] = parked[1][r][j]; });
         __syncthreads();
 
         float budget = 0.f;
+        for (int done = 0; done < level.iterations; ++done) {
+            int plain = STOP_TEST ? 0 : level.iterations;  // iterations before the next measured one
+            while (done + plain < level.iterations && !((done + plain) % 2 && spend_budget(budget, level.tolerance))) ++plain;
 #pragma unroll 1
-        for (int n = 0; n < level.iterations; ++n) {
-            if (!(n % 2 && spend_budget(budget, level.tolerance))) {
+            for (done += plain; plain > 0; --plain) {
                 tile.primal<false>(level.theta, 0, duals_from_above);
                 flow_upwards();
                 __syncthreads();
                 dual();
                 __syncthreads();
-                continue;
             }
+            if (!STOP_TEST || done == level.iterations) break;
+
             const float change = tile.primal<true>(level.theta, ~0, duals_from_above);
             flow_upwards();
             offer_change(s, change);
             __syncthreads();
             // One warp casts the band's vote and counts all votes. Every band adds them in the same order, so all agree.
             const bool counts = t / 32 == blockDim.x / 64;
-            float4* const ballots = post + 1 + (pair * 2 + checks % 2) * bands;
+            float4* const ballots = post + 1 + 2 * (s.ticket - s.band) + checks % 2 * bands;
             ++checks;
             if (counts) {
                 const float vote = block_change(s);
-                if (t % 32 == 0) put(ballots + band, vote, 0.f, 0.f, checks);
+                if (t % 32 == 0) put(ballots + s.band, vote, 0.f, 0.f, checks);
             }
             dual();
             if (counts) {
                 float sum = 0.f;
                 for (int b = t % 32; b < bands; b += 32) {
                     float4 ballot;
-                    do ballot = peek(ballots + b); while (stale(ballot, checks) && --patience > 0);
+                    await([&] { return !stale(ballot = peek(ballots + b), checks); }, patience, stalled);
                     sum += ballot.x;
                 }
                 sum = warp_sum(sum);
@@ -164,9 +209,17 @@ extern "C" __global__ void __launch_bounds__(512, 1) resident_level(
         __syncthreads();
     }
 
-    each_pixel([&](float* slot, int x, int y, bool inside) {
-        float* const out = flow + (size_t)pair * 2 * width * height + (y * width + x);
-        if (inside) out[0] = slot[0], out[width * height] = slot[GY];
+    const Band solved(level, bands);
+    const int area = level.width * level.height;
+    solved.each_pixel([&](float* slot, int x, int y, bool inside) {
+        float* const out = flow + (size_t)solved.pair * 2 * area + (y * level.width + x);
+        if (inside) out[0] = slot[0], out[area] = slot[GY];
     });
-    if (patience <= 0) *stalled = 1;
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1) fixed_level(ARGUMENTS) {
+    solve_band<false>(level, bands, images, pairs, coarse, flow, post, patience, stalled);
+}
+extern "C" __global__ void __launch_bounds__(512, 1) converging_level(ARGUMENTS) {
+    solve_band<true>(level, bands, images, pairs, coarse, flow, post, patience, stalled);
 }

@@ -7,11 +7,21 @@
 
 constexpr int ROWS = 3;
 
+// A pointer that is computed once, so that indexing it takes one instruction.
+__device__ __forceinline__ const float* pinned(const float* pointer) {
+#ifndef EMULATED
+    asm("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+#endif
+    return pointer;
+}
+
 struct Level {
     int width, height, warps, iterations, mask_outside;
     float lambda_theta, theta, tau_over_theta, tolerance, zoom;
     int coarse_width, coarse_height;  // 0 on the coarsest level
     int lanes, groups;
+    float coarse_per_x, coarse_per_y;  // the ratios of the two levels' sides
 };
 
 // Shared memory is one Planes per warp, then one Edge per 32 lanes for the row below the block, then a Scratch.
@@ -23,7 +33,7 @@ struct Planes {
     Edge edge;
     float side_u[ROWS][32], side_v[ROWS][32];
 };
-struct Scratch { float change[16], sum; int ticket; };
+struct Scratch { float change[16], sum; int ticket, band; };
 
 __device__ __forceinline__ Edge* rim_below() { return reinterpret_cast<Edge*>(shared_memory<Planes>() + blockDim.x / 32); }
 __device__ __forceinline__ Scratch& scratch(const Level& level) {
@@ -33,28 +43,28 @@ __device__ __forceinline__ Scratch& scratch(const Level& level) {
 __device__ __forceinline__ float4 pack(const float (&v)[4]) { return make_float4(v[0], v[1], v[2], v[3]); }
 __device__ __forceinline__ void unpack(float4 from, float (&v)[4]) { v[0] = from.x, v[1] = from.y, v[2] = from.z, v[3] = from.w; }
 
-// One component of the coarser level's flow at this level's pixel (x, y).
-__device__ __forceinline__ float start_flow(const Level& level, const float* coarse, int pair, int component, int x, int y) {
+// A pair's flow on the coarser level, at this level's pixel (x, y).
+__device__ __forceinline__ float2 start_flow(const Level& level, const float* __restrict__ coarse, int pair, int x, int y) {
     const int w = level.coarse_width, h = level.coarse_height;
-    if (w == 0) return 0.f;
-    const float across = __fdiv_rn(w, level.width), down = __fdiv_rn(h, level.height);
-    return level.zoom * bilinear(coarse + (size_t)(2 * pair + component) * w * h, w, w, h, x * across, y * down);
+    if (w == 0) return make_float2(0.f, 0.f);
+    const float* const u = pinned(coarse + (size_t)pair * 2 * w * h);
+    const Between across(x * level.coarse_per_x, w), down(y * level.coarse_per_y, h);
+    return make_float2(level.zoom * bilinear(u, w, across, down), level.zoom * bilinear(pinned(u + w * h), w, across, down));
 }
 
 __device__ __forceinline__ const float* image_in_slot(const Level& level, const float* images, int slot) {
     const int pitch = level.width + 2 * BORDER;
-    return images + (size_t)slot * pitch * (level.height + 2 * BORDER) + BORDER * (pitch + 1);
+    return pinned(images + (size_t)slot * pitch * (level.height + 2 * BORDER) + BORDER * (pitch + 1));
 }
 
 // (gx, gy, rho) at pixel (x, y) with flow (u, v).
 __device__ __forceinline__ float3 data_term(
     const Level& level, const float* __restrict__ first, const float* __restrict__ second, int x, int y, float u, float v)
 {
-    const float to_x = x + u, to_y = y + v;
+    const float to_x = x + u, to_y = y + v, before = first[y * (level.width + 2 * BORDER) + x];
     const float3 warped = bicubic_with_gradient(second, level.width, level.height, to_x, to_y);
-    const bool lands = to_x >= -.5f && to_x <= level.width - .5f && to_y >= -.5f && to_y <= level.height - .5f;
-    const float k = lands || !level.mask_outside ? 2.f * level.lambda_theta : 0.f;
-    const float difference = warped.x - first[y * (level.width + 2 * BORDER) + x];
+    const bool lands = (to_x >= -.5f) & (to_x <= level.width - .5f) & (to_y >= -.5f) & (to_y <= level.height - .5f);
+    const float k = lands | !level.mask_outside ? 2.f * level.lambda_theta : 0.f, difference = warped.x - before;
     return make_float3(k * warped.y, k * warped.z, k * fmaf(-warped.z, v, fmaf(-warped.y, u, difference)));
 }
 
@@ -72,9 +82,13 @@ struct Tile {
         const int t = threadIdx.x, group = t / level.lanes, lane = t % level.lanes, under = t + level.lanes;
         const bool idle = group >= level.groups;
         Planes* const planes = shared_memory<Planes>();
-        own = &planes[t / 32].gx[0][t % 32], side = &planes[t / 32].side_u[0][t % 32];
-        right = &planes[(t + 1) / 32].side_u[0][(t + 1) % 32];
-        below = idle ? own + EDGE : group == level.groups - 1 ? &rim_below()[lane / 32].u[lane % 32] : &planes[under / 32].edge.u[under % 32];
+        auto keep = [&](auto* slot) {  // the shuffle stops the assembler from deriving it from threadIdx at every use
+            char* const base = reinterpret_cast<char*>(planes);
+            return reinterpret_cast<decltype(slot)>(base + __shfl_sync(~0u, int(reinterpret_cast<char*>(slot) - base), t % 32));
+        };
+        own = keep(&planes[t / 32].gx[0][t % 32]), side = keep(&planes[t / 32].side_u[0][t % 32]);
+        right = keep(&planes[(t + 1) / 32].side_u[0][(t + 1) % 32]);
+        below = keep(idle ? own + EDGE : group == level.groups - 1 ? &rim_below()[lane / 32].u[lane % 32] : &planes[under / 32].edge.u[under % 32]);
         topmost = group == 0 || idle, leftmost = lane == 0 || idle, rightmost = lane == level.lanes - 1 || idle;
 #pragma unroll
         for (int j = 0; j < 3; ++j) column_one[j] = opaque(x + j >= 0 ? 1.f : 1e30f);

@@ -27,8 +27,8 @@ extern "C" __global__ void start(const Level level, const float* __restrict__ co
     const Layout layout(level);
     const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch;
     if (i >= layout.area) return;
-    for (int c = 0; c < 2; ++c)
-        state[layout.state(0) + c * layout.area + i] = x < 0 ? 0.f : start_flow(level, coarse, blockIdx.y, c, x, y);
+    const float2 flow = x < 0 ? make_float2(0.f, 0.f) : start_flow(level, coarse, blockIdx.y, x, y);
+    state[layout.state(0) + i] = flow.x, state[layout.state(0) + layout.area + i] = flow.y;
 }
 
 // Begins a warp.

@@ -80,7 +80,7 @@ def test_both_kernels_give_the_same_bits_and_agree_with_the_cpu(cuda_device, hei
 @pytest.mark.parametrize(
     ("limits", "kernel"),
     [
-        ({"processors": 40, "shared_bytes": 64 << 10}, "tvl1_resident.resident_level"),
+        ({"processors": 40, "shared_bytes": 64 << 10}, "tvl1_resident.fixed_level"),
         ({"processors": 1, "shared_bytes": 64 << 10}, "tvl1_tiled.iterate"),
     ],
 )

@@ -37,7 +37,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __saturatef(float v) { return v > 0.f ? (v < 1.f ? v : 1.f) : 0.f; }
 inline float rsqrtf(float v) { return 1.f / sqrtf(v); }
-inline float opaque(float v) { return v; }
+template <class T> T opaque(T v) { return v; }
 template <class T> T atomicAdd(T* p, T v) { return std::exchange(*p, *p + v); }
 template <class T> T atomicMax(T* p, T v) { return std::exchange(*p, max(*p, v)); }
 template <class T> T atomicMin(T* p, T v) { return std::exchange(*p, min(*p, v)); }

@@ -14,10 +14,11 @@ ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
 _MOST_THREADS = 512
 _TILE_LANES = _TILE_GROUPS = 16
 _TILED_SCRATCH_BYTES = 1 << 28
-_RESIDENT = "tvl1_resident.resident_level"
+_FIXED, _CONVERGING = "tvl1_resident.fixed_level", "tvl1_resident.converging_level"
 _LEVEL = np.dtype(
     [(name, "f4" if kind is float else "i4") for name, kind in Level.__annotations__.items()]
     + [(name, "i4") for name in ("coarse_width", "coarse_height", "lanes", "groups")]
+    + [("coarse_per_x", "f4"), ("coarse_per_y", "f4")]
 )
 
 
@@ -34,16 +35,17 @@ def _threads(lanes: int, groups: int) -> int:
 
 
 def _shared_bytes(lanes: int, groups: int) -> int:
-    planes, edge, scratch = 32 * (56 * ROWS + 32), 1024, 72
+    planes, edge, scratch = 32 * (56 * ROWS + 32), 1024, 76
     return _threads(lanes, groups) // 32 * planes + -(-lanes // 32) * edge + scratch
 
 
 def _describe(level: Level, coarse: Array, lanes: int, groups: int) -> Any:
-    return np.array((*level, coarse.shape[3], coarse.shape[2], lanes, groups), _LEVEL)[()]
+    height, width = coarse.shape[2:]
+    return np.array((*level, width, height, lanes, groups, width / level.width, height / level.height), _LEVEL)[()]
 
 
 class LevelSolver:
-    patience = 1 << 21  # polls of global memory that a thread may spend waiting: about a second
+    patience = 1 << 21  # polls of global memory that one wait may take: about a second
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.xp = runtime, runtime.xp
@@ -74,7 +76,7 @@ class LevelSolver:
             if _shared_bytes(lanes, groups) > limits.shared_bytes_per_block:
                 break
             count = -(-height // (groups * ROWS))
-            blocks = self.runtime.blocks_per_processor(_RESIDENT, _threads(lanes, groups), _shared_bytes(lanes, groups))
+            blocks = self.runtime.blocks_per_processor(_FIXED, _threads(lanes, groups), _shared_bytes(lanes, groups))
             if STREAMS * count <= blocks * limits.processors:
                 mail = 1 + (count > 1) * self.mail_cost / groups
                 alone = 1 + (blocks == 1) * self.alone_cost  # nothing else runs while a lone block waits at a barrier
@@ -88,13 +90,14 @@ class LevelSolver:
     ) -> None:
         lanes, groups, count = bands
         blocks = len(pairs) * count
-        post = self.xp.zeros((1 + blocks * (2 + 6 * lanes * (count > 1)), 4), np.float32)
+        post = self.xp.zeros((1 + blocks * (2 + 6 * _threads(lanes, 1) * (count > 1)), 4), np.float32)
         flags = self._local.__dict__.setdefault("flags", [])
         if not flags or coarse.shape[2] == 0:  # one flag for all the levels of a part, made on that part's stream
             flags.append(self.xp.zeros(1, np.int32))
         described = _describe(level, coarse, lanes, groups)
         args = (described, np.int32(count), images, pairs, coarse, flow, post, np.int32(self.patience), flags[-1])
-        self.runtime.launch(_RESIDENT, (blocks,), _threads(lanes, groups), args, _shared_bytes(lanes, groups))
+        kernel = _CONVERGING if level.tolerance else _FIXED
+        self.runtime.launch(kernel, (blocks,), _threads(lanes, groups), args, _shared_bytes(lanes, groups))
 
     def _solve_tiled(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
         xp, count, pitch = self.xp, len(pairs), -(-level.width // 4) * 4
