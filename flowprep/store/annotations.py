@@ -1,11 +1,17 @@
-"""Labels, spans and splits. They live outside the shards, so they can change without recomputing flow."""
+"""Labels, spans and splits. They live outside the shards, so they can change without recomputing flow.
 
+The file holds a data set's whole list, under the names that the list uses. Names are matched to keys on loading, so it
+does not depend on which videos are stored: runs may add videos later, or write the same file at once.
+"""
+
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from flowprep.store.files import read_json, write_json
+from flowprep.store.files import read_json, write_file
+from flowprep.store.matching import Naming, match
 from flowprep.store.settings import check_version
 
 ANNOTATIONS_FILE = "annotations.json"
@@ -27,6 +33,7 @@ class Sample:
     span: Span | None = None  # None is the whole video
     group: str | None = None  # who acts in it; a group is never on both sides of a made-up split
     splits: dict[str, str] = field(default_factory=dict)  # split name ("1", "2", ...) -> "train", "val" or "test"
+    actions: tuple[tuple[int, Span], ...] = ()  # when each label applies, where the data set says (Charades)
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,10 @@ class Annotations:
         return sorted({name for sample in self.samples for name in sample.splits})
 
 
-def save_annotations(store: Path, annotations: Annotations) -> None:
-    write_json(store / ANNOTATIONS_FILE, {"format_version": _ANNOTATIONS_VERSION, **asdict(annotations)})
+def save_annotations(store: Path, annotations: Annotations, naming: Naming | None = None) -> None:
+    """Replace the store's annotations. A sample's `video` is a key, or a name that `naming` matches to one."""
+    content = {"format_version": _ANNOTATIONS_VERSION, "naming": (naming or Naming())._asdict(), **vars(annotations)}
+    write_file(store / ANNOTATIONS_FILE, json.dumps(content, default=vars).encode())
 
 
 def load_annotations(store: Path, videos: Sequence[str]) -> Annotations:
@@ -52,13 +61,13 @@ def load_annotations(store: Path, videos: Sequence[str]) -> Annotations:
         numbers = {name: number for number, name in enumerate(sorted(set(folders) - {""}))}
         samples = [Sample(key, (numbers[name],) if name else ()) for key, name in zip(videos, folders)]
         return Annotations(list(numbers), samples)
-    stored, present = read_json(store / ANNOTATIONS_FILE), set(videos)
+    stored = read_json(store / ANNOTATIONS_FILE)
     check_version(stored["format_version"], store / ANNOTATIONS_FILE)
-    samples = [
-        Sample(
-            each["video"], tuple(each["labels"]), each["span"] and Span(*each["span"]), each["group"], each["splits"]
-        )
-        for each in stored["samples"]
-        if each["video"] in present
-    ]
+    keys = match((each["video"] for each in stored["samples"]), videos, Naming(**stored["naming"])).keys
+    samples = [_sample(keys[each["video"]], each) for each in stored["samples"] if each["video"] in keys]
     return Annotations(stored["classes"], samples, stored["dataset"], stored["multi_label"])
+
+
+def _sample(key: str, row: dict[str, Any]) -> Sample:
+    actions = tuple((label, Span(*span)) for label, span in row["actions"])
+    return Sample(key, tuple(row["labels"]), row["span"] and Span(*row["span"]), row["group"], row["splits"], actions)

@@ -1,0 +1,75 @@
+"""Saving a listing in a store, and saying how well it fits the stored videos."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from flowprep.datasets.listing import Listing
+from flowprep.errors import DamagedStoreError, FlowprepError
+from flowprep.store import Store
+from flowprep.store.annotations import ANNOTATIONS_FILE, Annotations, load_annotations, save_annotations
+from flowprep.store.matching import Matches, match
+
+_MOST_EXAMPLES = 5
+
+
+def attach(store: Path, listing: Listing) -> list[str]:
+    """Make `listing` the store's annotations, and return messages for the user."""
+    (annotations, naming), keys = listing, Store(store).videos
+    names = list(dict.fromkeys(sample.video for sample in annotations.samples))
+    found = match(names, keys, naming)
+    misfits = list(_misfits(names, keys, found, listing))
+    if keys and not found.keys:
+        raise FlowprepError(
+            f"the store's labels are unchanged, as no listed video is in it: {'; '.join(misfits)}. "
+            "Check --dataset and --annotations; computed flow is kept"
+        )
+    remarks: list[str] = []
+    with suppress(DamagedStoreError):  # a damaged file is simply replaced
+        annotations, remarks = _keeping_numbers(annotations, load_annotations(store, []), store)
+    save_annotations(store, annotations, naming)
+    count = sum(sample.video in found.keys for sample in annotations.samples)
+    splits = f"; splits {', '.join(annotations.split_names)}" if annotations.split_names else ""
+    summary = f"{annotations.dataset} labels: {count:,} samples in {len(annotations.classes):,} classes{splits}"
+    return [summary, *remarks, *misfits]
+
+
+def _keeping_numbers(new: Annotations, old: Annotations, store: Path) -> tuple[Annotations, list[str]]:
+    """An edited CSV that only adds or only drops classes leaves the others their numbers."""
+    if not new.dataset == old.dataset == "csv" or new.classes == old.classes:
+        return new, []
+    known, listed = set(old.classes), set(new.classes)
+    if not (known <= listed or listed <= known):
+        return new, ["the classes have changed, and are numbered afresh"]
+    classes = old.classes + [name for name in new.classes if name not in known]
+    numbers = {name: number for number, name in enumerate(classes)}
+    samples = [replace(s, labels=tuple(sorted(numbers[new.classes[i]] for i in s.labels))) for s in new.samples]
+    remark = f"classes keep their numbers; to number them afresh, delete {store / ANNOTATIONS_FILE} and attach again"
+    return replace(new, classes=classes, samples=samples), [remark]
+
+
+def _misfits(names: list[str], keys: list[str], found: Matches, listing: Listing) -> Iterator[str]:
+    missing = [name for name in names if name not in found.keys and name not in found.ambiguous]
+    unlisted = sorted(set(keys).difference(found.keys.values()))
+    if missing:
+        yield f"{len(missing):,} of {len(names):,} listed videos are missing from the store: {_some(missing)}"
+        if near := match(missing, unlisted, listing.naming._replace(any_case=True)).keys:
+            yield f"{len(near):,} of them differ from a stored video only in letter case: {_pairs(near)}"
+    if listing.naming.any_case:
+        exact = match(found.keys, keys, listing.naming._replace(any_case=False)).keys
+        if taken := {name: key for name, key in found.keys.items() if name not in exact}:
+            yield f"{len(taken):,} listed videos were matched in spite of their letter case: {_pairs(taken)}"
+    if found.ambiguous:
+        examples = [f"{name} ({' or '.join(fitting[:2])})" for name, fitting in found.ambiguous.items()]
+        yield f"{len(examples):,} listed names are left out, as they do not single out a video: {_some(examples)}"
+    if unlisted:
+        yield f"{len(unlisted):,} stored videos are not listed, so they are no samples: {_some(unlisted)}"
+
+
+def _pairs(keys: dict[str, str]) -> str:
+    return _some([f"{name} (stored as {key})" for name, key in keys.items()])
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:_MOST_EXAMPLES]) + ", ..." * (len(items) > _MOST_EXAMPLES)

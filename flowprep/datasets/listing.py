@@ -1,0 +1,87 @@
+"""What every reader returns, and the builder that they fill."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flowprep.errors import FlowprepError
+from flowprep.store.annotations import Annotations, Sample, Span
+from flowprep.store.matching import Naming
+
+ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Listing(NamedTuple):
+    """A data set as its files list it: each sample's `video` is a listed name, not yet a key."""
+
+    annotations: Annotations
+    naming: Naming
+
+
+@dataclass
+class _Row:
+    where: str
+    group: str | None
+    labels: list[str] = field(default_factory=list)
+    splits: dict[str, str] = field(default_factory=dict)
+    actions: list[tuple[str, Span]] = field(default_factory=list)
+
+
+class Builder:
+    """Collects rows. Those of one video and span become one sample."""
+
+    def __init__(self, dataset: str, naming: Naming) -> None:
+        self._dataset, self._naming = dataset, naming
+        self._rows: dict[tuple[str, Span | None], _Row] = {}
+
+    def add(
+        self,
+        where: str,
+        video: str,
+        labels: Iterable[str],
+        splits: Mapping[str, str],
+        span: Span | None = None,
+        group: str | None = None,
+        actions: Iterable[tuple[str, Span]] = (),
+    ) -> None:
+        """`where` is the file and line, for messages."""
+        video = re.sub(r"^(\./)+|/+$", "", video.replace("\\", "/"))
+        row = self._rows.setdefault((video, span), _Row(where, group))
+        for name, role in splits.items():
+            if row.splits.setdefault(name, role) != role:
+                raise FlowprepError(
+                    f"{where}: {video} is {role} in split {name}, but an earlier line makes it {row.splits[name]}"
+                )
+        if group and row.group and group != row.group:
+            raise FlowprepError(f"{where}: {video} is in group {group}, but {row.where} puts it in {row.group}")
+        row.group = row.group or group
+        row.labels += labels
+        row.actions += actions
+
+    @property
+    def labels(self) -> set[str]:
+        return {label for row in self._rows.values() for label in row.labels}
+
+    def build(self, classes: Sequence[str] | None = None, multi_label: bool = False) -> Listing:
+        """`classes` are the listed labels in sorted order, unless they are given."""
+        classes = sorted(self.labels) if classes is None else list(classes)
+        numbers, samples = {name: number for number, name in enumerate(classes)}, []
+        for (video, span), row in self._rows.items():
+            if unknown := [label for label in row.labels if label not in numbers]:
+                raise FlowprepError(f"{row.where}: {unknown[0]!r} is not a class of {self._dataset}")
+            labels = tuple(sorted({numbers[label] for label in row.labels}))
+            actions = tuple((numbers[label], when) for label, when in row.actions)
+            samples.append(Sample(video, labels, span, row.group, row.splits, actions))
+        multi_label = multi_label or any(len(sample.labels) > 1 for sample in samples)
+        return Listing(Annotations(classes, samples, self._dataset, multi_label), self._naming)
+
+
+def role_of(where: str, text: str) -> str:
+    if text.lower() not in ROLES:
+        raise FlowprepError(f"{where}: the split is {text!r}; use train, val or test")
+    return ROLES[text.lower()]

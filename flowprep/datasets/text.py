@@ -1,0 +1,115 @@
+"""Reading lists and tables as people save them: any line ending or separator, empty rows, a title on top."""
+
+import csv
+import io
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+from flowprep.errors import FlowprepError
+
+MAX_ANNOTATION_BYTES = 256 << 20
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_ROWS = 50
+
+
+def find_files(path: Path, pattern: str) -> list[Path]:
+    """The file `path`, or the files in that folder or one below it whose names match `pattern` in any letter case."""
+    if not path.is_dir():
+        return [path]
+    for place in ("*", "*/*"):
+        named = (file for file in path.glob(place) if re.fullmatch(pattern, file.name, re.IGNORECASE))
+        if files := sorted(file for file in named if file.is_file() and not file.name.startswith(".")):
+            return files
+    return []
+
+
+def read_text(path: Path) -> str:
+    if os.path.getsize(path) > MAX_ANNOTATION_BYTES:
+        raise FlowprepError(f"{path} is over {MAX_ANNOTATION_BYTES >> 20} MiB, the limit for an annotation file")
+    text = path.read_text("utf-8-sig", "replace")
+    if "\0" in text or "\ufffd" in text:
+        raise FlowprepError(f'{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet: "CSV UTF-8")')
+    return text
+
+
+def read_lines(path: Path, pattern: str, example: str, mark: str) -> Iterator[tuple[str, re.Match[str]]]:
+    """Each line's place, and its match of `pattern`. Leading lines in which `mark` is not found are a title."""
+    expression, started = re.compile(pattern, re.IGNORECASE), False
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        text = line.replace('"', "").strip().strip(_SEPARATORS + " \x1a")
+        if found := expression.fullmatch(text):
+            started = True
+            yield f"{path} line {number}", found
+        elif text and (started or re.search(mark, text, re.IGNORECASE)):
+            raise FlowprepError(f"{path} line {number} is {text[:80]!r}; expected a line like {example!r}")
+
+
+def split_rows(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not empty: its place, and its trimmed cells."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield f"{path} line {reader.line_num}", cells
+    except csv.Error as error:
+        raise FlowprepError(f"{path} line {reader.line_num}: {error}; look for an unclosed quote above it") from None
+
+
+def commonest_separator(text: str) -> str:
+    return max(_SEPARATORS, key=text[:10_000].count)
+
+
+def read_table(
+    path: Path, required: Sequence[str], synonyms: Mapping[str, str] | None = None
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's place, and its cells by column. Column names are in lower case, with _ between words.
+
+    The header is the first row that has the `required` columns under one of the usual separators. A column that
+    is called by one of `synonyms` takes the name that this maps to, unless another column has it.
+    """
+    text = read_text(path)
+    for separator in sorted(_SEPARATORS, key=lambda each: -text[:10_000].count(each)):
+        rows = split_rows(path, text, separator)
+        for where, cells in islice(rows, _MOST_TITLE_ROWS):
+            given = ["_".join(re.findall(r"[a-z]+|\d+", cell.lower())) for cell in cells]
+            header = [name if (meant := (synonyms or {}).get(name, name)) in given else meant for name in given]
+            if set(required) <= set(header):
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise FlowprepError(f"{where}: two columns both give the {twice[0]}; remove or rename one")
+                return _records(rows, cells, header, separator)
+    first = text.strip().partition("\n")[0][:80]
+    raise FlowprepError(f"{path} has no header with the columns {', '.join(required)}; it begins {first!r}")
+
+
+def _records(
+    rows: Iterator[tuple[str, list[str]]], titles: list[str], header: list[str], separator: str
+) -> Iterator[tuple[str, dict[str, str]]]:
+    width = max(column for column, title in enumerate(titles, 1) if title)
+    for where, cells in rows:
+        if any(cells[width:]):
+            raise FlowprepError(f"{where} has more cells than the header; put quotes around text with {separator!r}")
+        if cells != titles:  # files that were joined repeat their header
+            yield where, dict(zip(header, cells + [""] * (len(header) - len(cells))))
+
+
+def number_in(where: str, name: str, text: str) -> float:
+    """A number from 0 up, with a decimal point or comma."""
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise FlowprepError(f"{where}: {name} is {text!r}, which is ambiguous; write no comma, or a decimal point")
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise FlowprepError(f"{where}: {name} is {text!r}; use a number from 0 up")
+    return number
+
+
+def whole_number_in(where: str, name: str, text: str) -> int:
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text) or not (number := number_in(where, name, text)).is_integer():
+        raise FlowprepError(f"{where}: {name} is {text!r}; use a whole number, without separators")
+    return int(number)
