@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -81,4 +82,18 @@ def extract_here(inputs, store, device=None, root=None, **options):
 def run_cli(*arguments, **options):
     """Run the `flowprep` command in a process of its own."""
     command = [sys.executable, "-m", "flowprep", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+
+
+def contents(store):
+    """Everything that a reader gets from a store, in a form that compares with ==."""
+    opened = flowprep.open_store(store)
+    found = {}
+    for key in opened.videos:
+        video = opened[key]
+        found[key] = (video.timestamps.tolist(), video.dropped_strides)
+        for stack in video.stacks:
+            options = {"method": stack.method, "scale": stack.scale, "remove_dominant": stack.remove_dominant}
+            array = video.rgb() if stack.method == "rgb" else video.flow(stack.stride, stack.gamma, **options)
+            found[key, stack] = (array.shape, zlib.crc32(array[:]))
+    return found

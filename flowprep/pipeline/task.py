@@ -13,15 +13,17 @@ from flowprep.devices import Device, NoCudaError, get_device
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import RunAbortedError
 from flowprep.pipeline.engine import run_jobs
-from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS, Job, Recipe
+from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.seats import Seat
+from flowprep.pipeline.watchdog import Watchdog
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import probe_all
 
 Tell = Callable[[Any], None]
 
-seat: Seat | None = None  # set in the workers that flowprep starts
-timeout_seconds = DEFAULT_TIMEOUT_SECONDS  # the latest task's, for their watchdog
+# Set in the workers that flowprep starts.
+seat: Seat | None = None
+watchdog: Watchdog | None = None
 _REPORT_SECONDS = 0.2
 
 
@@ -61,8 +63,8 @@ def compute(
     jobs: Sequence[Job], recipe: Recipe, device_name: str, cores: int | None, alive: Path | None, tell: Tell
 ) -> Any:
     """Run `jobs`, for as long as the folder `alive` exists."""
-    global timeout_seconds
-    timeout_seconds = recipe.timeout_seconds
+    if watchdog:
+        watchdog.allow(recipe.timeout_seconds)
     device = _open_device(device_name, cores or (seat.cores if seat else 1))
     cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
     told = time.monotonic()

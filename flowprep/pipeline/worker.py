@@ -1,22 +1,22 @@
 """A worker process: `python -m flowprep.pipeline.worker SEAT`, with the scheduler on the first line of its input."""
 
 import asyncio
-import faulthandler
 import json
 import logging
 import os
 import secrets
 import sys
 import threading
-import time
 import traceback
 
 import cv2
 
 from flowprep.devices import NoCudaError, get_device
 from flowprep.pipeline import task
+from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
 from flowprep.pipeline.seats import Seat
 from flowprep.pipeline.supervisor import scheduler_argument
+from flowprep.pipeline.watchdog import Watchdog
 
 
 def main() -> None:
@@ -25,10 +25,9 @@ def main() -> None:
         _check(seat)
         return
     cv2.setNumThreads(0)  # the pipeline has threads of its own
-    task.seat = seat
+    task.seat, task.watchdog = seat, Watchdog(DEFAULT_TIMEOUT_SECONDS)
     sys.setswitchinterval(0.0005)  # the solver's thread must not wait 5 ms for the lock between launches
     threading.Thread(target=task.warm_up, daemon=True).start()
-    threading.Thread(target=_exit_if_frozen, daemon=True).start()
     import distributed  # noqa: F401
 
     line = sys.stdin.readline()
@@ -49,7 +48,7 @@ async def _serve(scheduler: str) -> None:
     import dask
     from distributed import Worker
 
-    logging.getLogger("distributed").setLevel(logging.ERROR)
+    logging.disable(logging.ERROR)  # a task's error is raised in the client
     dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
     # A worker dials its scheduler, and reports over that connection, so it need not be reachable. The address is
     # still its name: on Linux all of 127/8 is loopback, which keeps names apart across nodes.
@@ -66,14 +65,6 @@ async def _serve(scheduler: str) -> None:
 def _exit_with_parent() -> None:
     sys.stdin.read()
     os._exit(0)
-
-
-def _exit_if_frozen() -> None:
-    """End the process if native code holds the interpreter's lock for good. The timer runs without that lock."""
-    with open(os.devnull, "w") as nowhere:
-        while True:
-            faulthandler.dump_traceback_later(2 * task.timeout_seconds, exit=True, file=nowhere)
-            time.sleep(0.5)
 
 
 if __name__ == "__main__":
