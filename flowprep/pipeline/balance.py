@@ -94,7 +94,7 @@ class Costs:
     """Seconds on one worker, which has `cores` cores and 1 / `sharing` of a device of this kind."""
 
     def __init__(self, recipe: Recipe, kind: str, cores: int, sharing: int) -> None:
-        self.kind, self.cores = kind, cores
+        self.kind, self.cores, self.splittable = kind, cores, recipe.splittable
         factor = sharing if kind == "cuda" else 1 / cores
         self.solve = {name: factor * m.cls.seconds_per_megapixel(m.params, kind) for name, m in recipe.methods.items()}
 
@@ -132,7 +132,7 @@ def _cut(work: Work, seconds: float, longest: float, costs: Costs) -> list[tuple
     """A long job as ranges of fields. Each piece decodes from the video's start, which bounds their number."""
     job, frames = work.job, work.stop - work.job.start
     count = min(math.ceil(seconds / longest), int(seconds / costs.decoding(work) + 1), frames // (job.reach + 8))
-    if count <= 1:
+    if count <= 1 or not costs.splittable:
         return [(seconds, job)]
     starts = [job.start + frames * number // count for number in range(count)]
     cut = [job._replace(start=start, stop=stop) for start, stop in zip(starts, [*starts[1:], job.stop])]

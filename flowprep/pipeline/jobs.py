@@ -76,6 +76,7 @@ class Recipe:
     open_sink: Callable[[], AbstractContextManager[Sink]]  # leaving it without an error makes the results last
     frames_resize: str = "area"  # for RGB_STACK
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS  # a decoder that gives no frame for this long has hung
+    splittable: bool = True  # whether the sink can take a long video as ranges, in several processes
 
 
 class Outcome(NamedTuple):
