@@ -1,0 +1,51 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flowprep.cli import options as shared
+
+_FORMATS = click.Choice(["denseflow", "mmaction2", "tsn", "i3d", "flo"], case_sensitive=False)
+
+
+@click.command("export")
+@shared.store_argument
+@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
+@click.option("--format", type=_FORMATS, required=True)
+@click.option("--method", type=str.lower, metavar="NAME", help="[default: the store's only one, or tvl1]")
+@click.option("--stride", type=int, help="[default: the smallest stored]")
+@click.option("--gamma", type=shared.NUMBER, help="[default: 1, uncorrected]")
+@shared.scale_option
+@click.option("--remove-dominant", is_flag=True, help="Subtract each field's median speed.")
+@click.option("--bound", type=shared.NUMBER, metavar="PX", help="Values beyond ± this are clipped.  [default: 20]")
+@click.option("--first-index", type=int, metavar="0|1", help="The first file's number.  [default: the format's]")
+@click.option("--prefix", help="How flow files' names begin.  [default: the format's]")
+@click.option("--rgb", is_flag=True, help="Also write the stored frames.")
+@click.option("--force", is_flag=True, help="Export to i3d at any frame rate and size.")
+@click.option("--threads", type=int, metavar="N", help="[default: one for each core]")
+def command(store: Path, **options: Any) -> None:
+    """Write a store as the files that other trainers read."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from flowprep.cli.text import printable
+    from flowprep.export import export
+    from flowprep.units import format_seconds
+
+    console, given = Console(stderr=True), {name: value for name, value in options.items() if value is not None}
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Exporting")
+        report = export(store, **given, on_progress=lambda done, total: bar.update(task, completed=done, total=total))
+    advice = "; weights trained on denseflow's flow expect --preset denseflow" * (report.preset != "denseflow")
+    share = f"{100 * report.clipped_share:.3g}% of values"
+    rows = [
+        ("Flow", str(report.stack)),
+        ("Preset", report.preset + advice * (report.bound is not None and report.stack.method == "tvl1")),
+        ("Clipped", f"{share}, at ±{report.bound:g} px" if report.bound else f"{share}; the format has no bound"),
+        ("Lists", ", ".join(f"{name} ({count:,})" for name, count in report.lists.items())),
+        *(("Loader", line) for line in report.loader_settings),
+        *(("Note", note) for note in report.notes),
+    ]
+    for label, text in rows:
+        click.echo(printable(f"{label + ':':<9}{text}"))
+    click.echo(f"{report.samples:,} samples, {report.fields:,} fields in {format_seconds(report.seconds)}")

@@ -1,0 +1,97 @@
+"""A denseflow run: from its input to jobs, and through the pipeline."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from flowprep.denseflow.markers import is_done
+from flowprep.denseflow.options import METHOD_OF, Options
+from flowprep.denseflow.sink import open_file_sink
+from flowprep.devices import get_device
+from flowprep.devices.hardware import count_cores
+from flowprep.errors import FlowprepError, RunAbortedError
+from flowprep.methods import method_spec
+from flowprep.pipeline.engine import run_jobs
+from flowprep.pipeline.extraction import Report
+from flowprep.pipeline.jobs import Job, Outcome, Recipe
+from flowprep.pipeline.runner import Observer, Where, plan_run
+from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.video.inputs import read_list
+from flowprep.video.sources import Source, suffix_of
+
+
+def denseflow(
+    given: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    options: Options,
+    *,
+    class_folder: bool = False,
+    force: bool = False,
+    device: str = "auto",
+    gpus: Sequence[int] | None = None,
+    observer: Observer | None = None,
+) -> Report:
+    """Write denseflow's files for a video, a frame folder, or a .txt list of those."""
+    started, given, folder = time.monotonic(), os.fspath(given), Path(os.path.abspath(output))
+    where = Where(device, gpus) if options.step else Where("cpu")
+    is_list = suffix_of(given) == ".txt" and os.path.isfile(given)
+    sources = _listed(given, class_folder) if is_list else [_source(given, False, "")]
+    if folder.exists() and not folder.is_dir():
+        raise FlowprepError(f"the output {folder} is a file; give -o a folder")
+    for source in sources:
+        _check_target(source, folder / source.key, options)
+    method = METHOD_OF[options.algorithm]
+    stack = StackKey(method, options.step) if options.step else RGB_STACK
+    jobs = [Job(source, (stack,)) for source in sources if force or not is_list or not is_done(folder, source, options)]
+    report = Report(videos=len(sources), skipped=len(sources) - len(jobs))
+    if jobs:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".flowprep-", dir=folder, ignore_cleanup_errors=True) as scratch:
+            methods = {method: method_spec(method, "denseflow")} if options.step else {}
+            sink = partial(open_file_sink, folder, Path(scratch), options, is_list)
+            recipe = Recipe(options.resizing, methods, sink, frames_resize="bilinear", splittable=False)
+            report.add(_compute(jobs, recipe, where, observer or Observer(), Path(scratch)))
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _compute(jobs: list[Job], recipe: Recipe, where: Where, observer: Observer, alive: Path) -> list[Outcome]:
+    if len(jobs) == 1 and where.gpus is None:  # scripts call denseflow once a video, so no cluster is started for one
+        device = get_device(where.device)
+        observer.message(f"Devices: {device.description}")
+        return run_jobs(jobs, recipe, device, count_cores())
+    with plan_run(jobs, recipe, where, observer) as run:
+        return run.execute(alive=alive)
+
+
+def _listed(path: str, class_folder: bool) -> list[Source]:
+    sources: dict[str, Source] = {}
+    for number, text in read_list(path):
+        source = _source(text, class_folder, f"{path} line {number}")
+        first = sources.setdefault(source.key, source)
+        if first.path != source.path:
+            advice = "rename one" if class_folder else "add -cf for class folders, or rename one"
+            raise FlowprepError(f"{first.path} and {source.path} would both be written to {source.key}/; {advice}")
+    if not sources:
+        raise FlowprepError(f"{path} lists no videos; give one path a line")
+    return list(sources.values())
+
+
+def _source(text: str, class_folder: bool, origin: str) -> Source:
+    found = next(filter(os.path.exists, (text, text.replace("\\", "/").rstrip(",;"))), None)
+    if found is None:  # denseflow exits with 1 here
+        where = f" ({origin}; paths are relative to the working directory)" if origin else ""
+        raise RunAbortedError(f"{text!r} does not exist{where}")
+    path = Path(os.path.abspath(found))
+    stem = path.stem if path.stem.strip(".") else path.name
+    return Source(f"{path.parent.name}/{stem}" if class_folder and path.parent.name else stem, str(path), origin)
+
+
+def _check_target(source: Source, folder: Path, options: Options) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise FlowprepError(f"the files of {source.path} belong in {folder}, which is a file; give -o another folder")
+    if options.step == 0 and folder.exists() and folder.samefile(source.path):
+        raise FlowprepError(f"-s=0 would write over the frames in {source.path}; give -o another folder")

@@ -1,0 +1,146 @@
+"""`flowprep show`: choosing what a sheet holds, and saving it as an image or a video."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, repeat
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from flowprep.correction import DEFAULT_SCALE_PX, Correction, correct
+from flowprep.errors import FlowprepError, NotStoredError, VideoError
+from flowprep.limits import whole_number
+from flowprep.plots.sheet import Sheet
+from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video, open_store
+from flowprep.store.matching import Naming, match
+from flowprep.video.decode import Decoded, decode
+from flowprep.video.encode import write_video
+from flowprep.video.geometry import RGB
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".mp4")
+_DEFAULT_GAMMAS = (0.5, 1.0, 5.0)
+_MOST_SHEET_PIXELS = 1 << 25
+_SCALE_FRAMES, _SCALE_PERCENTILE, _SMALLEST_SCALE_PX = 8, 99, 0.5
+
+
+def show(
+    store: Store | str | os.PathLike[str],
+    key: str,
+    output: str | os.PathLike[str],
+    *,
+    strides: Sequence[int] | None = None,
+    gammas: Sequence[float] | None = None,
+    method: str | None = None,
+    scale: float | None = None,
+    frame: int | None = None,
+    tile: int = 240,
+) -> None:
+    """Draw one video's flow to `output`. The options are those of `flowprep show`."""
+    opened, path = store if isinstance(store, Store) else open_store(store), Path(output)
+    if path.suffix.lower() not in _SUFFIXES:
+        raise FlowprepError(f"the output is {path}; end its name with .png, .jpg or .mp4")
+    video = _find(opened, key)
+    if path.exists() and any(_is_source(opened[each], path) for each in opened if Path(each).name == path.name):
+        raise FlowprepError(f"the output {path} is one of the store's videos; give -o another name")
+    grid = _Grid(video, strides, gammas, method, scale)
+    zoom = whole_number("tile", tile, 32, 2048) / max(video.width, video.height)
+    size = (max(1, round(video.width * zoom)), max(1, round(video.height * zoom)))
+    if size[0] * size[1] * len(grid.strides) * len(grid.corrections) > _MOST_SHEET_PIXELS:
+        raise FlowprepError("the sheet would be too large; give fewer strides or gammas, or a smaller --tile")
+    times, is_video = range(video.frames - grid.strides[0]), path.suffix.lower() == ".mp4"
+    if not is_video:
+        middle = (video.frames - grid.strides[-1] - 1) // 2
+        times = times[middle if frame is None else whole_number("frame", frame, 0, times[-1]) :][:1]
+    full_px = grid.scales(times[:: -(-len(times) // _SCALE_FRAMES)])
+    sheet = Sheet(
+        f"{video.key}  |  {grid.method}, {video.width}x{video.height}", size, grid.strides, grid.gammas, full_px
+    )
+    pictures = chain(_frames(opened, video, times), repeat(None))
+    pages = (sheet.draw(f"Frame {t}", picture, grid.rows(t)) for t, picture in zip(times, pictures))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".flowprep-", dir=path.parent) as scratch:
+        staged = Path(scratch, "sheet" + path.suffix.lower())
+        if is_video:
+            write_video(staged, pages, video.fps)
+        else:
+            options = [cv2.IMWRITE_PNG_COMPRESSION, 6] if staged.suffix == ".png" else []
+            cv2.imencode(staged.suffix, cv2.cvtColor(next(pages), cv2.COLOR_RGB2BGR), options)[1].tofile(staged)
+        staged.replace(path)
+
+
+class _Grid:
+    """The flow in each cell: stored, or corrected from the uncorrected stack, whose rounding the eye forgives."""
+
+    def __init__(
+        self,
+        video: Video,
+        strides: Sequence[int] | None,
+        gammas: Sequence[float] | None,
+        method: str | None,
+        scale: float | None,
+    ) -> None:
+        methods = sorted({stack.method for stack in video.stacks if stack != RGB_STACK})
+        if not methods:
+            raise NotStoredError(f"{video.key!r} has {video.frames} frames, too few for the store's strides")
+        self.method = method or ("tvl1" if "tvl1" in methods else methods[0])
+        stored = [stack for stack in video.stacks if stack.method == self.method and stack != RGB_STACK]
+        self.strides = sorted(set(strides or [stack.stride for stack in stored] or [1]))
+        for stride in set(self.strides) - {stack.stride for stack in stored}:
+            video.flow(stride, method=self.method)  # raises, with the command that computes it
+        corrected = [stack for stack in stored if stack.gamma != 1]
+        self.gammas = sorted(set(gammas or ([stack.gamma for stack in stored] if corrected else _DEFAULT_GAMMAS)))
+        scale = scale if scale is not None else corrected[0].scale if corrected else DEFAULT_SCALE_PX
+        self.corrections = [Correction(gamma, scale, removed) for removed in (False, True) for gamma in self.gammas]
+        self._stacks: dict[StackKey, FlowStack] = {
+            key: video.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key[4])
+            for key in stored
+        }
+
+    def rows(self, t: int) -> list[list[np.ndarray | None]]:
+        return [self._row(stride, t) for stride in self.strides]
+
+    def scales(self, times: range) -> list[float]:
+        """For each row, a round speed that few vectors of its fastest cell exceed."""
+        fastest = np.full(len(self.strides), _SMALLEST_SCALE_PX)
+        for t in times:
+            for number, row in enumerate(self.rows(t)):
+                speeds = (np.hypot(*flow[:, ::2, ::2]) for flow in row if flow is not None)
+                fastest[number] = max([fastest[number], *(np.percentile(each, _SCALE_PERCENTILE) for each in speeds)])
+        return [float(f"{speed:.2g}") for speed in fastest]
+
+    def _row(self, stride: int, t: int) -> list[np.ndarray | None]:
+        plain = self._field(StackKey(self.method, stride), t)
+        row = []
+        for each in self.corrections:
+            flow = plain if each == Correction() else self._field(StackKey.of(self.method, stride, each), t)
+            if flow is None and plain is not None:
+                flow = correct(plain, each.gamma, scale=each.scale, remove_dominant=each.remove_dominant)
+            row.append(flow)
+        return row
+
+    def _field(self, key: StackKey, t: int) -> np.ndarray | None:
+        return self._stacks[key][t] if t < len(self._stacks.get(key, ())) else None
+
+
+def _find(store: Store, name: str) -> Video:
+    return store[name if name in store else match([name], store.videos, Naming()).keys.get(name, name)]
+
+
+def _is_source(video: Video, path: Path) -> bool:
+    return os.path.exists(video.source) and path.samefile(video.source)
+
+
+def _frames(store: Store, video: Video, times: range) -> Iterator[np.ndarray]:
+    """The stored frames or, without them, those of the source while it can be read."""
+    if RGB_STACK in video.stacks:
+        stack = video.rgb()
+        yield from (stack[t] for t in times)
+        return
+    with suppress(VideoError):
+        for (chunk,) in decode(
+            video.source, store.settings.geometry, [RGB], Decoded(), start=times[0], stop=times.stop
+        ):
+            yield from chunk
