@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,8 +16,9 @@ from flowprep.cli.training import needing_train_extra
 @click.option("--overwrite", is_flag=True, help="Replace that file if it exists.")
 @click.option("--top", type=click.IntRange(1), default=1, metavar="N", help="Print the N likeliest.  [default: 1]")
 @click.option("--json", "as_json", is_flag=True, help="Print every class's probability, as JSON.")
+@click.option("--features", metavar="FILE", help="The video's RGB features, for a run that was trained with a file.")
 @shared.device_option
-def command(run: Path, video: Path, output: Path | None, overwrite: bool, top: int, as_json: bool, device: str) -> None:
+def command(run: Path, video: Path, output: Path | None, top: int, as_json: bool, **options: Any) -> None:
     """Label a video with a trained run.
 
     Prints the label and its probability. The training store's frame size, rate and flow settings are applied.
@@ -24,7 +26,7 @@ def command(run: Path, video: Path, output: Path | None, overwrite: bool, top: i
     with needing_train_extra():
         from flowprep.train.prediction import predict
 
-        probabilities = predict(run, video, output, device=device, overwrite=overwrite)
+        probabilities = predict(run, video, output, **options)
     if as_json:
         click.echo(json.dumps(probabilities))
         return

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -26,8 +27,9 @@ _LEAST_SHOWN_HEIGHT = 288
 class Footage:
     """Streams the video or frame folder `path` at the size and rate of `run`. `fps` is known from the first chunk."""
 
-    def __init__(self, run: Run, path: Path, device: str = "auto") -> None:
+    def __init__(self, run: Run, path: Path, device: str = "auto", features: Path | None = None) -> None:
         self.run, self.path, self.device, self._decoded = run, path, device, Decoded()
+        self.features = features  # a file of its RGB features, for a run that was trained on such a file
 
     @property
     def fps(self) -> float:
@@ -41,6 +43,21 @@ class Footage:
                 yield chunk
         except VideoError as error:
             raise FlowprepError(f"{self.path}: {error}") from None
+
+    def count_frames(self) -> int:
+        """Decodes the video, unless it has been read to its end."""
+        if not self._decoded.complete:
+            deque(self.frames(View()), maxlen=0)
+        return len(self._decoded.timestamps)
+
+    @staticmethod
+    def pick(chunks: Iterable[np.ndarray], wanted: np.ndarray) -> Iterator[np.ndarray]:
+        """Of consecutive `chunks`, the rows with the sorted numbers `wanted`."""
+        first = 0
+        for chunk in chunks:
+            if len(rows := wanted[(wanted >= first) & (wanted < first + len(chunk))] - first):
+                yield chunk[rows]
+            first += len(chunk)
 
     def flow(self, stack: StackKey) -> Iterator[np.ndarray]:
         """Consecutive chunks of (N, 2, H, W) float32 corrected flow; none if the video is too short for the stride."""

@@ -35,8 +35,8 @@ def confusion(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
 
 
-def evaluate(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]:
-    """The content of metrics.json, from each split's (test samples, classes) scores.
+def summarise(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The protocol's figures, from each split's (test samples, classes) scores.
 
     `accuracy` is the mean over official splits, or the share of all samples under cross-validation. `map` is the
     mean over splits. `metric` names the one of the two that the data set is reported by.
@@ -46,8 +46,21 @@ def evaluate(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]
         {"name": split.name, "accuracy": accuracy(*pair), "map": mean_average_precision(*pair)}
         for split, pair in zip(protocol.splits, zip(scores, targets))
     ]
-    all_scores, all_targets = np.concatenate(scores), np.concatenate(targets)
     weights = None if protocol.kind == "official" else [len(each) for each in targets]
+    cameras = [each["accuracy"] for each in splits if each["name"] in ("static", "moving")]  # YUP++'s second mean
+    return {
+        "metric": "map" if protocol.multi_label or protocol.dataset == "mpii" else "accuracy",
+        "accuracy": float(np.average([each["accuracy"] for each in splits], weights=weights)),
+        **({"accuracy_static_and_moving": float(np.mean(cameras))} if len(cameras) == 2 else {}),
+        "map": float(np.mean([each["map"] for each in splits])),
+        "splits": splits,
+    }
+
+
+def evaluate(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The content of metrics.json: `summarise`, the figures per class and every prediction."""
+    all_scores = np.concatenate(scores)
+    all_targets = np.concatenate([protocol.targets[split.test] for split in protocol.splits])
     matrix, precisions = confusion(all_scores, all_targets), average_precisions(all_scores, all_targets)
     per_class = {
         name: {"samples": int(count), "accuracy": float(matrix[n, n]), "average_precision": float(precisions[n])}
@@ -55,11 +68,8 @@ def evaluate(protocol: Protocol, scores: Sequence[np.ndarray]) -> dict[str, Any]
         if count
     }
     return {
-        "metric": "map" if protocol.multi_label or protocol.dataset == "mpii" else "accuracy",
-        "accuracy": float(np.average([each["accuracy"] for each in splits], weights=weights)),
-        "map": float(np.mean([each["map"] for each in splits])),
+        **summarise(protocol, scores),
         "protocol": protocol.to_json(),
-        "splits": splits,
         "classes": protocol.classes,
         "per_class": per_class,
         "confusion": None if protocol.multi_label else matrix.round(6).tolist(),

@@ -14,6 +14,10 @@ from flowprep.train.runs import load_run
 # `annotate(footage, output)`, which returns the same.
 PREDICTORS = {
     "mhi": "flowprep.train.mhi.prediction",
+    "two-stream": "flowprep.train.networks.prediction",
+    "i3d": "flowprep.train.networks.prediction",
+    "idt": "flowprep.train.idt.prediction",
+    "hal": "flowprep.train.hal.prediction",
 }
 
 
@@ -24,14 +28,18 @@ def predict(
     *,
     device: str = "auto",
     overwrite: bool = False,
+    features: str | os.PathLike[str] | None = None,
 ) -> dict[str, float]:
     """Each class's probability for `video`, likeliest first. With `output`, also write the video annotated."""
     loaded = load_run(run)
     if loaded.model not in PREDICTORS:
         raise FlowprepError(f"{run} holds a {loaded.model!r} run, and predict needs one of {', '.join(PREDICTORS)}")
+    if features is not None and "rgb" not in loaded.settings:
+        raise FlowprepError(f"{run} uses no RGB features; leave out --features")
     if output is not None:
         check_output(Path(output), Path(video), overwrite=overwrite)
-    module, footage = import_module(PREDICTORS[loaded.model]), Footage(loaded, Path(video), device)
+    module = import_module(PREDICTORS[loaded.model])
+    footage = Footage(loaded, Path(video), device, None if features is None else Path(features))
     if output is not None and hasattr(module, "annotate"):
         probabilities = module.annotate(footage, Path(output))
     else:

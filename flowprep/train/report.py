@@ -74,6 +74,8 @@ class Report:
             for split, sizes in zip(metrics["splits"], metrics["protocol"]["splits"])
         )
         self.table(["Split", "Training samples", "Validation", "Test", "Accuracy", "mAP"], rows)
+        if "accuracy_static_and_moving" in metrics:
+            self.text(f"Mean accuracy of the static and moving splits: {metrics['accuracy_static_and_moving']:.1%}")
 
     def details(self, metrics: dict[str, Any]) -> None:
         """The confusion matrix, the figures per class and the mistakes."""
