@@ -30,5 +30,7 @@ def command(run: Path, video: Path, output: Path | None, top: int, as_json: bool
     if as_json:
         click.echo(json.dumps(probabilities))
         return
+    if not probabilities:
+        click.echo("no motion")
     for label in list(probabilities)[:top]:
         click.echo(f"{printable(label)} {probabilities[label]:.3f}")

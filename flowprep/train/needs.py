@@ -37,9 +37,10 @@ def require_stacks(store: Store, protocol: Protocol, stacks: Iterable[StackKey])
                 video.flow(stack.stride, stack.gamma, **options)  # type: ignore[arg-type]
 
 
-def default_method(store: Store) -> str:
-    """TV-L1 if the store has it, and else its first method."""
-    return "tvl1" if "tvl1" in store.settings.methods else next(iter(store.settings.methods), "tvl1")
+def default_method(store: Store, stride: int | None = None) -> str:
+    """TV-L1 if the store has it, and else its first method. Those that it has at `stride` come first."""
+    names = sorted({key.method for key in store.settings.requested if key.stride == stride} or store.settings.methods)
+    return "tvl1" if "tvl1" in names else next(iter(names), "tvl1")
 
 
 def _quoted(store: Store) -> str:

@@ -30,7 +30,10 @@ def predict(
     overwrite: bool = False,
     features: str | os.PathLike[str] | None = None,
 ) -> dict[str, float]:
-    """Each class's probability for `video`, likeliest first. With `output`, also write the video annotated."""
+    """Each class's probability for `video`, likeliest first. With `output`, also write the video annotated.
+
+    The result is empty if a motion history run finds no motion.
+    """
     loaded = load_run(run)
     if loaded.model not in PREDICTORS:
         raise FlowprepError(f"{run} holds a {loaded.model!r} run, and predict needs one of {', '.join(PREDICTORS)}")
@@ -46,4 +49,6 @@ def predict(
         probabilities = module.predict(footage)
         if output is not None:
             footage.write_captioned(Path(output), f"{loaded.classes[probabilities.argmax()]} {probabilities.max():.2f}")
+    if not probabilities.any():
+        return {}
     return {loaded.classes[n]: float(probabilities[n]) for n in np.argsort(-probabilities, kind="stable")}

@@ -1,0 +1,109 @@
+"""Labelling a new video, as a whole and window by window. Memory does not grow with its length."""
+
+from collections.abc import Iterator
+from itertools import chain, islice, tee
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from flowprep.errors import FlowprepError
+from flowprep.train.footage import Footage, captioned
+from flowprep.train.mhi.choice import WINDOW_STEP, WINDOW_TAU, Choice
+from flowprep.train.mhi.classifiers import Classifier
+from flowprep.train.mhi.history import History
+from flowprep.train.mhi.masks import motions
+
+_WINDOWS_AT_ONCE = 64
+_PIXELS_AT_ONCE = 1 << 21
+
+
+def predict(footage: Footage) -> np.ndarray:
+    """The mean probabilities of the video's windows; zeros if nothing moves and no class is like that."""
+    watcher = _Watcher(footage)
+    for _ in watcher.steps(chain.from_iterable(footage.frames())):
+        pass
+    return watcher.verdict()
+
+
+def annotate(footage: Footage, output: Path) -> np.ndarray:
+    """`predict`, while writing each frame beside the history image and under the label of its last 20 steps."""
+    watcher = _Watcher(footage)
+    footage.write(output, _pictures(footage, watcher))
+    return watcher.verdict()
+
+
+class _Watcher:
+    """Follows a video's motion, and adds up the probabilities of its windows."""
+
+    def __init__(self, footage: Footage) -> None:
+        self._footage, self._arrays = footage, footage.run.load_arrays("model")
+        self.choice = Choice.from_json(footage.run.settings)
+        self.history = History(max(self.choice.tau, WINDOW_TAU) * self.choice.template.is_centred)
+        self._total = np.zeros(len(footage.run.classes))
+        self._waiting: list[np.ndarray] = []
+
+    def steps(self, frames: Iterator[np.ndarray]) -> Iterator[None]:
+        """Advance `history` by one step for each item."""
+        mask, tau = self.choice.mask, self.choice.tau
+        flows = {mask.stack: chain.from_iterable(self._footage.flow(mask.stack))} if mask.stack else {}
+        for (motion,) in motions([mask], frames, flows):
+            self.history.push(motion)
+            if self.history.steps >= tau and (self.history.steps - tau) % WINDOW_STEP == 0:
+                self._note_window()
+            if len(self._waiting) == _WINDOWS_AT_ONCE:
+                self._add_up()
+            yield
+        if not self.history.steps:
+            raise FlowprepError(f"{self._footage.path} has one frame, and motion needs two")
+        if self.history.steps < tau:
+            self._note_window()
+
+    def describe(self, tau: int) -> np.ndarray:
+        return self.choice.template._replace(tau=tau).describe(self.history)
+
+    def classify(self, tau: int, rows: list[np.ndarray]) -> np.ndarray:
+        prefix = f"{tau}/"
+        arrays = {name.removeprefix(prefix): array for name, array in self._arrays.items() if name.startswith(prefix)}
+        if not rows:
+            return np.empty((0, len(self._total)))
+        return Classifier(self.choice.classifier, arrays)(self.choice.vectors(np.array(rows)))
+
+    def verdict(self) -> np.ndarray:
+        self._add_up()
+        total = self._total if self._total.any() else self._arrays[f"{self.choice.tau}/still"]
+        return total / (total.sum() or 1)
+
+    def _note_window(self) -> None:
+        if not self.history.is_empty(self.choice.tau):
+            self._waiting.append(self.describe(self.choice.tau))
+
+    def _add_up(self) -> None:
+        self._total += self.classify(self.choice.tau, self._waiting).sum(axis=0)
+        self._waiting.clear()
+
+
+def _pictures(footage: Footage, watcher: _Watcher) -> Iterator[np.ndarray]:
+    views = _views(footage, watcher)
+    for first in views:
+        batch = [first, *islice(views, min(_WINDOWS_AT_ONCE, _PIXELS_AT_ONCE // first[0][..., 0].size))]
+        scores = iter(watcher.classify(WINDOW_TAU, [row for _, row in batch if row is not None]))
+        for picture, row in batch:
+            caption = ""
+            if row is not None:
+                probabilities = next(scores)
+                caption = f"{footage.run.classes[probabilities.argmax()]} {probabilities.max():.2f}"
+            yield captioned(picture, caption)
+
+
+def _views(footage: Footage, watcher: _Watcher) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Each frame beside its history image, and its window's description unless that is empty or incomplete."""
+    frames, history = chain.from_iterable(footage.frames()), watcher.history
+    shown, watched = tee(frames) if watcher.choice.mask.needs_frames else (frames, iter(()))
+    first = next(shown)
+    yield np.hstack([first, np.zeros_like(first)]), None
+    for _, frame in zip(watcher.steps(watched), shown):
+        image = cv2.resize((255 * history.image(WINDOW_TAU)).astype(np.uint8), frame.shape[1::-1])
+        is_labelled = history.steps >= WINDOW_TAU and not history.is_empty(WINDOW_TAU)
+        picture = np.hstack([frame, cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)])
+        yield picture, watcher.describe(WINDOW_TAU) if is_labelled else None

@@ -1,0 +1,106 @@
+"""Fitting a choice to some samples, scoring others, and choosing on validation folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flowprep.train.mhi.choice import CENTRED, Choice
+from flowprep.train.mhi.classifiers import TREES, Classifier, fit_classifier
+from flowprep.train.mhi.recipes import Candidates
+from flowprep.train.mhi.windows import Windows, thinned
+from flowprep.train.splits import Protocol
+
+Folds = Sequence[tuple[np.ndarray, np.ndarray]]
+MOST_FITTED_WINDOWS = 5000  # an SVM's kernel matrix grows with the square
+TRIAL_WINDOWS_PER_SAMPLE, TRIAL_TREES = 6, 40
+_MOST_TRIAL_WINDOWS = 2000
+
+
+class Fitted(NamedTuple):
+    classifier: Classifier | None  # None if nothing moved in training
+    still: np.ndarray  # for each class, its training samples in which nothing moved
+
+
+class Trial(NamedTuple):
+    """The validation accuracy of a choice, on whole samples and on single windows."""
+
+    choice: Choice
+    accuracy: float
+    window_accuracy: float
+
+    @property
+    def merit(self) -> float:
+        """With few samples, their accuracy alone is too coarse to rank choices by."""
+        return self.accuracy + self.window_accuracy
+
+
+@dataclass(frozen=True)
+class Learner:
+    """With `span_ends`, an annotated span is represented by its last window alone."""
+
+    protocol: Protocol
+    windows: Windows
+    span_ends: bool = False
+
+    def fit(self, choice: Choice, positions: np.ndarray, *, trial: bool = False) -> Fitted:
+        """A `trial` takes fewer windows and trees."""
+        labels, classes = self.protocol.labels[positions], len(self.protocol.classes)
+        rows, most = self._rows(choice, positions), _MOST_TRIAL_WINDOWS if trial else MOST_FITTED_WINDOWS
+        if trial:
+            rows = [thinned(each, TRIAL_WINDOWS_PER_SAMPLE) for each in rows]
+        counts = np.array([len(each) for each in rows])
+        still = np.bincount(labels[counts == 0], minlength=classes)
+        if not counts.any():
+            return Fitted(None, still)
+        kept = thinned(np.arange(counts.sum()), most)
+        described, labels = np.concatenate([each for each in rows if len(each)])[kept], np.repeat(labels, counts)[kept]
+        sides = (False, True)[: 1 + choice.mirror]
+        classifier = fit_classifier(
+            choice.classifier,
+            np.concatenate([choice.vectors(described, flipped=flipped) for flipped in sides]),
+            np.tile(labels, len(sides)),
+            classes,
+            standardise=choice.features != CENTRED,
+            seed=self.protocol.seed,
+            trees=TRIAL_TREES if trial else TREES,
+        )
+        return Fitted(classifier, still)
+
+    def window_scores(self, choice: Choice, fitted: Fitted, positions: np.ndarray) -> list[np.ndarray]:
+        """For each sample, (windows, classes) probabilities. One without motion gets those of its like in training."""
+        rows, guess = self._rows(choice, positions), (fitted.still + 1e-6) / (fitted.still + 1e-6).sum()
+        moving = [each for each in rows if len(each)]
+        if fitted.classifier is None or not moving:
+            return [guess[None]] * len(rows)
+        scores = fitted.classifier(choice.vectors(np.concatenate(moving)))
+        parts = np.split(scores, np.cumsum([len(each) for each in rows[:-1]], dtype=int))
+        return [part if len(part) else guess[None] for part in parts]
+
+    def scores(self, choice: Choice, fitted: Fitted, positions: np.ndarray) -> np.ndarray:
+        return np.array([each.mean(axis=0) for each in self.window_scores(choice, fitted, positions)])
+
+    def validate(self, choice: Choice, folds: Folds) -> Trial:
+        hits = [
+            (scores.mean(axis=0).argmax() == label, (scores.argmax(axis=1) == label).mean())
+            for rest, held in folds
+            for scores, label in zip(
+                self.window_scores(choice, self.fit(choice, rest, trial=True), held), self.protocol.labels[held]
+            )
+        ]
+        return Trial(choice, *np.mean(hits, axis=0).tolist())
+
+    def choose(self, candidates: Candidates, folds: Folds) -> tuple[Choice, list[Trial]]:
+        """Settle one setting after another, and keep the earlier candidate in a tie."""
+        best, trials = candidates.first, dict[Choice, Trial]()
+        for name, values in candidates._asdict().items():
+            if folds and len(values) > 1:
+                rivals = [best._replace(**{name: value}) for value in values]
+                trials |= {rival: self.validate(rival, folds) for rival in rivals if rival not in trials}
+                best = max((trials[rival] for rival in rivals), key=lambda trial: trial.merit).choice
+        return best, list(trials.values())
+
+    def _rows(self, choice: Choice, positions: np.ndarray) -> list[np.ndarray]:
+        rows, samples = self.windows[choice.template], self.protocol.samples
+        return [rows[n][-1:] if self.span_ends and samples[n].span else rows[n] for n in positions.tolist()]

@@ -1,0 +1,88 @@
+"""Reading a store's samples once, and describing their windows under every template."""
+
+from collections.abc import Iterator, Sequence
+
+import cv2
+import numpy as np
+from joblib import Parallel, cpu_count, delayed
+
+from flowprep.devices.base import slices
+from flowprep.store import Span, Video
+from flowprep.store.stacks import Stack
+from flowprep.train.mhi.choice import WINDOW_STEP, Template
+from flowprep.train.mhi.history import History
+from flowprep.train.mhi.masks import Mask, Motion, motions
+from flowprep.train.workspace import Workspace
+
+Windows = dict[Template, dict[int, np.ndarray]]
+"""For each template and sample position, one row per window that is not empty."""
+
+_MOST_WINDOWS, _FEWEST_PER_SAMPLE, _MOST_PER_SAMPLE = 20_000, 2, 64
+_FRAMES_PER_PROCESS = 1500  # fewer do not repay starting one
+
+
+def describe_samples(workspace: Workspace, templates: Sequence[Template]) -> Windows:
+    positions = workspace.protocol.used.tolist()
+    clips = [(workspace.store[sample.video], sample.span) for sample in workspace.samples(positions)]
+    most = int(np.clip(_MOST_WINDOWS // len(clips), _FEWEST_PER_SAMPLE, _MOST_PER_SAMPLE))
+    frames = sum(len(video.frame_range(span)) for video, span in clips)
+    processes = max(1, min(cpu_count(), frames // _FRAMES_PER_PROCESS))
+    jobs = (delayed(describe_clip)(video, span, templates, most) for video, span in clips)
+    results = workspace.counted("Templates", Parallel(processes, return_as="generator")(jobs), len(clips))
+    described = dict(zip(positions, list(results)))
+    return {template: {n: rows[template] for n, rows in described.items()} for template in templates}
+
+
+def describe_clip(
+    video: Video, span: Span | None, templates: Sequence[Template], most: int
+) -> dict[Template, np.ndarray]:
+    """At most `most` windows of τ steps, evenly spread. A clip shorter than τ has one shorter window."""
+    cv2.setNumThreads(1)  # its threads only slow images this small
+    steps = len(video.frame_range(span)) - 1
+    masks = list(dict.fromkeys(template.mask for template in templates))
+    histories = {
+        mask: History(max((each.tau for each in templates if each.mask == mask and each.is_centred), default=0))
+        for mask in masks
+    }
+    due: dict[int, list[Template]] = {}
+    for template in templates:
+        for end in thinned(window_ends(steps, template.tau, from_end=span is not None), most).tolist():
+            due.setdefault(end, []).append(template)
+    rows: dict[Template, list[np.ndarray]] = {template: [] for template in templates}
+    for step, found in enumerate(stored_motions(video, span, masks), 1):
+        for history, motion in zip(histories.values(), found):
+            history.push(motion)
+        for template in due.get(step, ()):
+            if not histories[template.mask].is_empty(template.tau):
+                rows[template].append(template.describe(histories[template.mask]))
+    return {template: np.array(each) for template, each in rows.items()}
+
+
+def window_ends(steps: int, tau: int, *, from_end: bool) -> np.ndarray:
+    """After how many steps each window ends. `from_end` makes the last one end with the clip."""
+    first = min(tau, steps)
+    return np.arange(first + (steps - first) % WINDOW_STEP * from_end, steps + 1, WINDOW_STEP)
+
+
+def thinned(items: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` evenly spaced items. The last is always among them."""
+    return items if len(items) <= most else items[(np.arange(1, most + 1) * len(items)) // most - 1]
+
+
+def stored_motions(video: Video, span: Span | None, masks: Sequence[Mask]) -> Iterator[list[Motion]]:
+    frames = video.frame_range(span)
+    if len(frames) < 2:
+        return iter(())
+    flows = {
+        key: _items(
+            video.flow(1, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant),
+            frames[:-1],
+        )
+        for key in {mask.stack for mask in masks if mask.stack}
+    }
+    return motions(masks, _items(video.rgb(), frames) if any(mask.needs_frames for mask in masks) else (), flows)
+
+
+def _items(stack: Stack, wanted: range) -> Iterator[np.ndarray]:
+    for part in slices(len(wanted), max(1, (1 << 19) // (stack.height * stack.width))):
+        yield from stack.read(wanted[part])
