@@ -1,0 +1,74 @@
+"""A frozen pretrained model from Hugging Face transformers, as a function from a video's frames to one vector."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from flowprep.errors import FlowprepError
+from flowprep.train.networks.loop import mixed_precision, torch_device
+
+_IMAGE_MODEL_FRAMES = 16
+
+
+class Backbone:
+    """`name` is a model's Hugging Face name or folder. Code that comes with a model is never run."""
+
+    def __init__(self, name: str, device: str) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            processor = json.loads(Path(transformers.utils.cached_file(name, "preprocessor_config.json")).read_bytes())
+            size = processor.get("crop_size") or processor["size"]
+            self._side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+            mean, deviation = processor["image_mean"], processor["image_std"]
+            model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            reason = f"its preprocessor has no {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
+            raise FlowprepError(
+                f"cannot load the RGB model {name} ({reason}); give --backbone the name or folder of a vision model, "
+                "or use --features"
+            ) from None
+        self._device = torch_device(device)
+        self._mean, self._deviation = (torch.tensor(x, device=self._device).view(-1, 1, 1) for x in (mean, deviation))
+        self._model = model.to(self._device).eval()
+        self._config = getattr(model.config, "vision_config", model.config)
+        self._takes_video = hasattr(self._config, "num_frames")
+
+    def choose_frames(self, frames: range) -> list[int]:
+        """The middles of equal parts of `frames`."""
+        count = self._config.num_frames if self._takes_video else _IMAGE_MODEL_FRAMES
+        return [frames[(2 * part + 1) * len(frames) // (2 * count)] for part in range(count)]
+
+    @torch.inference_mode()
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        """From the chosen (T, H, W, 3) uint8 frames. They are resized whole, since a crop can lose the actor."""
+        pixels = torch.from_numpy(frames).to(self._device).permute(0, 3, 1, 2) / 255
+        pixels = functional.interpolate(pixels, (self._side, self._side), mode="bilinear", antialias=True)
+        pixels = (pixels - self._mean) / self._deviation
+        with mixed_precision(self._device):
+            vector = self._of_video(pixels[None]) if self._takes_video else self._of_images(pixels)
+        return vector.float().cpu().numpy()
+
+    def _of_video(self, pixels: Tensor) -> Tensor:
+        if hasattr(self._model, "get_video_features"):
+            return self._model.get_video_features(pixel_values=pixels).pooler_output[0]
+        return self._model(pixel_values=pixels).last_hidden_state[0].mean(dim=0)
+
+    def _of_images(self, pixels: Tensor) -> Tensor:
+        """The mean and deviation over time of each frame's patches, pooled where it differs from the median frame.
+
+        An image model's own summary is mostly of the scene; this one is mostly of whatever moves in it.
+        """
+        hidden = getattr(self._model, "vision_model", self._model)(pixel_values=pixels).last_hidden_state.float()
+        if hidden.ndim == 4:  # a convolutional network's (T, channels, rows, columns)
+            hidden = hidden.flatten(2).transpose(1, 2)
+        side = int(hidden.shape[1] ** 0.5)  # class and register tokens come first, and are fewer than a row
+        change = (pixels - pixels.median(dim=0).values).abs().mean(dim=1)
+        weights = functional.adaptive_avg_pool2d(change, side).flatten(1).square() + 1e-8
+        pooled = (hidden[:, -side * side :] * (weights / weights.sum(dim=1, keepdim=True))[..., None]).sum(dim=1)
+        return torch.cat([pooled.mean(dim=0), pooled.std(dim=0)])

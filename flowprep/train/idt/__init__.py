@@ -1,0 +1,1 @@
+"""Improved dense trajectories with Fisher vectors (Wang and Schmid, 2013)."""

@@ -1,0 +1,1 @@
+"""The two flow networks, and the training loop that every PyTorch model uses."""
