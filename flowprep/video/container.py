@@ -55,6 +55,8 @@ class Container:
         stream, tick = self.stream, float(self.stream.time_base or 0)
         # Matroska declares only the longest stream's duration, so there every stream's end counts.
         watched = list(self.file.streams) if "matroska" in self.file.format.name else [stream]
+        # AVI stores no presentation times. Where frames are reordered, FFmpeg's guesses at them are out of order.
+        is_stamped = not (self.file.format.name == "avi" and stream.codec_context.has_b_frames)
         count = packets = 0
         end_seconds = 0.0
         try:
@@ -67,7 +69,7 @@ class Container:
                     packets += packet.size > 0
                     for frame in packet.decode():
                         count += 1
-                        yield frame, None if frame.pts is None else frame.pts * tick
+                        yield frame, frame.pts * tick if is_stamped and frame.pts is not None else None
         except av.FFmpegError as error:
             if isinstance(error, OSError):
                 raise VideoError("read", f"reading failed after frame {count}: {error.strerror}") from None

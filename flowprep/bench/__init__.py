@@ -1,0 +1,1 @@
+"""Measuring this machine's throughput, stage by stage."""

@@ -1,0 +1,83 @@
+"""Timing flow solvers on frames that are already decoded: flowprep's, and OpenCV's TV-L1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from flowprep.bench.timing import Rate, measure
+from flowprep.devices import Device
+from flowprep.devices.base import slices
+from flowprep.errors import FlowprepError
+from flowprep.methods import MethodSpec
+from flowprep.methods.arrays import solve_frames
+from flowprep.methods.window import Window
+from flowprep.video.generated import generated_frames
+
+_PEER_PAIRS = {"cpu": 3, "cuda": 40}
+
+
+def pairs_of(lengths: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """(N, 2) frame numbers, for clips of these lengths laid end to end."""
+    starts = np.cumsum([0, *lengths])
+    return np.array([(t, t + s) for at, n in zip(starts, lengths) for s in strides for t in range(at, at + n - s)])
+
+
+def check_solver(device: Device, method: MethodSpec) -> float:
+    """The median error in px on a known shift. Raises FlowprepError if the solver is wrong."""
+    scene = next(generated_frames("slide", 1, (160, 128)))
+    flow = solve_frames(device, method, np.stack([scene[2:, :-3], scene[:-2, 3:]]), 1)[0]
+    error = float(np.median(np.hypot(flow[0] + 3, flow[1] - 2)))
+    if not error < 0.25:
+        raise FlowprepError(f"{method.name} on {device.description} misses a known shift by {error:.2f} px")
+    return error
+
+
+def solver_rate(
+    device: Device, method: MethodSpec, clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 5
+) -> Rate:
+    """Pairs a second, with the frames on the device. Preparing each frame is part of it."""
+    height, width = clips[0].shape[1:3]
+    frames, pairs = device.upload(np.concatenate(clips)), pairs_of([len(clip) for clip in clips], strides)
+    window = Window(device, [method], height, width, reach=max(strides), pairs_per_frame=len(strides))
+
+    def solve_all() -> None:
+        window.pushed = 0
+        for part in slices(len(frames), window.batch_frames):
+            window.push({method.name: frames[part]})
+            ready = pairs[(part.start <= pairs[:, 1]) & (pairs[:, 1] < part.stop)]
+            for batch in slices(len(ready), window.batch_pairs):
+                flow = window.solve(method.name, ready[batch], {})
+        device.download(flow[:1, :1, :1])
+
+    return measure(solve_all, len(pairs), repeats)
+
+
+def opencv_rates(clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 3) -> dict[str, Rate]:
+    """OpenCV's TV-L1 at its defaults on an even sample of the pairs, by "cpu" (one core) and "cuda", if it has them."""
+    opencv: Any = cv2
+    frames = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) if each.ndim == 3 else each for clip in clips for each in clip]
+    pairs, solvers = pairs_of([len(clip) for clip in clips], strides), {}
+    if hasattr(opencv, "optflow"):
+        on_cpu = opencv.optflow.DualTVL1OpticalFlow_create()
+        solvers["cpu"] = lambda first, second: on_cpu.calc(first, second, None)
+    if hasattr(opencv.cuda, "OpticalFlowDual_TVL1_create") and opencv.cuda.getCudaEnabledDeviceCount():
+        on_gpu, upload = opencv.cuda.OpticalFlowDual_TVL1_create(), opencv.cuda_GpuMat
+        solvers["cuda"] = lambda first, second: on_gpu.calc(upload(first), upload(second), None).download()
+    threads, rates = cv2.getNumThreads(), {}
+    cv2.setNumThreads(0)
+    try:
+        for kind, solve in solvers.items():
+            count = max(_PEER_PAIRS[kind], len(clips))
+            sample = pairs[((np.arange(count) + 0.5) * len(pairs) / count).astype(int)]
+            solve(*(frames[number] for number in sample[0]))
+
+            def solve_sample(solve: Any = solve, sample: np.ndarray = sample) -> None:
+                for first, second in sample:
+                    solve(frames[first], frames[second])
+
+            rates[kind] = measure(solve_sample, count, repeats, warm_up=False)
+    finally:
+        cv2.setNumThreads(threads)
+    return rates
