@@ -27,6 +27,7 @@ struct int3 { int x, y, z; };
 struct alignas(8) float2 { float x, y; };
 struct float3 { float x, y, z; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline int2 make_int2(int x, int y) { return {x, y}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float3 make_float3(float x, float y, float z) { return {x, y, z}; }
@@ -41,6 +42,17 @@ template <class T> T opaque(T v) { return v; }
 template <class T> T atomicAdd(T* p, T v) { return std::exchange(*p, *p + v); }
 template <class T> T atomicMax(T* p, T v) { return std::exchange(*p, max(*p, v)); }
 template <class T> T atomicMin(T* p, T v) { return std::exchange(*p, min(*p, v)); }
+template <class T> T atomicExch(T* p, T v) { return std::exchange(*p, v); }
+template <class T> T atomicCAS(T* p, T expected, T v) { return std::exchange(*p, *p == expected ? v : *p); }
+inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
+    unsigned result = 0;
+    for (int at = 0; at < 32; at += 8) result |= (unsigned)std::abs(int(a >> at & 255) - int(b >> at & 255)) << at;
+    return result;
+}
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+    for (int at = 0; at < 32; at += 8) sum += (a >> at & 255) * (b >> at & 255);
+    return sum;
+}
 
 namespace emulate {
 struct Barrier { int waiting = 0, round = 0; };
@@ -150,3 +162,10 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return emula
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulate::exchange_in_warp(value, lane % 32); }
 inline void put(float4* slot, float a, float b, float c, int tag) { *slot = {a, b, c, __int_as_float(tag)}; }
 inline float4 peek(const float4* slot) { return emulate::pause(), *slot; }
+inline bool __any_sync(unsigned, bool value) {
+    emulate::Block& block = *emulate::running->block;
+    const int warp = threadIdx.x / 32;
+    block.lane[threadIdx.x] = value, emulate::meet(block.warp[warp], 32);
+    value = std::any_of(block.lane + 32 * warp, block.lane + 32 * warp + 32, [](long long lane) { return lane; });
+    return emulate::meet(block.warp[warp], 32), value;
+}

@@ -194,3 +194,56 @@ def load_transposed(_: Any, array: Any, offset: Any) -> Any:
         return context.make_tuple(builder, result, rows)
 
     return result(array, types.intp), generate
+
+
+def _shuffle(order: Any) -> Any:
+    return _binary(lambda builder, a, b: builder.shuffle_vector(a, b, _ints(order)))
+
+
+# Every second one of the 32 lanes of `a` and `b`; and the two halves of `a` and `b` taken in turns, which undoes it.
+evens, odds = (_shuffle(range(start, 2 * LANES, 2)) for start in (0, 1))
+weave_low, weave_high = (
+    _shuffle([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, LANES // 2)
+)
+
+
+@intrinsic
+def any_less(_: Any, a: Any, b: Any) -> Any:
+    """Whether a < b in any lane."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        bits = ir.IntType(LANES)
+        return builder.icmp_unsigned("!=", builder.bitcast(builder.fcmp_ordered("<", a, b), bits), bits(0))
+
+    return types.boolean(a, b), _lanewise(emit, a, b)[1]
+
+
+@intrinsic
+def load_one(_: Any, array: Any, offset: Any) -> Any:
+    """One float32 element, repeated in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        single = builder.load(_address(context, builder, signature, args, 1), align=4)
+        return builder.shuffle_vector(single, single, _ints([0] * LANES))
+
+    return _FULL(array, types.intp), generate
+
+
+@intrinsic
+def gather_pairs(_: Any, array: Any, offset: Any, indices: Any) -> Any:
+    """The float32 elements at `offset` plus each lane's whole number, and those right after them."""
+    result = types.UniTuple(_FULL, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole = builder.fptosi(args[2], ir.VectorType(_INT, LANES))
+        parts = []
+        for lane in range(LANES):
+            at = builder.add(args[1], builder.sext(builder.extract_element(whole, _INT(lane)), args[1].type))
+            parts.append(builder.load(_address(context, builder, signature, (args[0], at), 2), align=4))
+        while len(parts) > 2:
+            both = _ints(range(2 * parts[0].type.count))
+            parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2])]
+        halves = [builder.shuffle_vector(*parts, _ints(range(start, 2 * LANES, 2))) for start in (0, 1)]
+        return context.make_tuple(builder, result, halves)
+
+    return result(array, types.intp, indices), generate

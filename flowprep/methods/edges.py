@@ -1,0 +1,56 @@
+"""Edge strength from 0 to 1, which EpicFlow's interpolation is reluctant to cross."""
+
+import os
+import threading
+
+import cv2
+import numpy as np
+
+from flowprep.devices import Array, Device
+from flowprep.errors import FlowprepError
+from flowprep.methods.planes import Filters, add_channels
+
+_SRGB = np.arange(256) / 255
+_LINEAR = np.where(_SRGB > 0.04045, ((_SRGB + 0.055) / 1.055) ** 2.4, _SRGB / 12.92).astype(np.float32)
+_TO_XYZ = ((0.433953, 0.376219, 0.189828), (0.212671, 0.715160, 0.072169), (0.017758, 0.109477, 0.872765))  # ÷ D65
+_LEAST_STRONG_EDGE = 5.0
+
+
+class Lab:
+    def __init__(self, device: Device) -> None:
+        self.xp, self.linear = device.xp, device.upload(_LINEAR)
+
+    def __call__(self, frames: Array) -> Array:
+        """(N, H, W, 3) uint8 sRGB -> (N, 3, H, W) float32 CIELAB, with L from 0 to 100."""
+        xp = self.xp
+        red, green, blue = self.linear.take(frames.transpose(3, 0, 1, 2).astype(np.int32, order="C"))
+        xyz = (r * red + g * green + b * blue for r, g, b in _TO_XYZ)
+        x, y, z = (xp.where(t > (6 / 29) ** 3, xp.cbrt(t), t * (841 / 108) + 4 / 29) for t in xyz)
+        return xp.stack([116.0 * y - 16.0, 500.0 * (x - y), 200.0 * (y - z)], axis=1)
+
+
+def gradient_edges(filters: Filters, lab: Array) -> Array:
+    """(N, H, W): the squared colour gradient, relative to each frame's 99th percentile."""
+    xp, (dx, dy) = filters.device.xp, filters.gradient(filters.blur(lab, 1.5))
+    squares = add_channels(dx * dx + dy * dy)
+    ranked = xp.sort(squares[:, ::2, ::2].reshape(len(lab), -1), axis=1)  # smooth enough for every second pixel
+    strong = xp.maximum(ranked[:, ranked.shape[1] * 99 // 100], _LEAST_STRONG_EDGE**2)
+    return xp.minimum(squares / strong[:, None, None], 1.0)
+
+
+class StructuredEdges:
+    """The trained detector of Dollár and Zitnick, from OpenCV's contrib modules. It runs on the CPU."""
+
+    def __init__(self, path: str, device: Device) -> None:
+        if not hasattr(cv2, "ximgproc"):
+            raise FlowprepError("edge_model needs OpenCV's contrib modules; install opencv-contrib-python-headless")
+        self.device, self.lock = device, threading.Lock()
+        try:
+            self.detector = cv2.ximgproc.createStructuredEdgeDetection(os.path.expanduser(path))
+        except cv2.error:
+            raise FlowprepError(f"edge_model {path!r} cannot be read as a structured edge model") from None
+
+    def __call__(self, frames: Array) -> Array:
+        with self.lock:
+            edges = [self.detector.detectEdges(rgb.astype(np.float32) / 255) for rgb in self.device.download(frames)]
+        return self.device.upload(np.clip(np.stack(edges), 0, 1))

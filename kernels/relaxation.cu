@@ -1,0 +1,118 @@
+// relax: `sweeps` red-black SOR sweeps on the systems of kernels/variational.cu.
+// In:  system (N, 6, height, pitch), flow (N, 2, height, pitch); float32, pitch a multiple of 4.
+// Out: out, like flow and not aliasing it.
+// A block keeps a tile in registers, 4x4 pixels a thread, and trades only the threads' rims through shared memory.
+// Tiles overlap by twice `halo` >= 2 sweeps, which is even, so the result is that of sweeping the whole image.
+// Launch: a block of lanes x groups threads per tile, `across` tiles in a row, grid y = N; 160 MOST_THREADS bytes of shared
+// memory. methods/tiling.py chooses the shape. CPU twin: devices/cpu/relaxation.py.
+// nvrtc: --prec-div=false
+#include "common.cuh"
+
+constexpr int MOST_THREADS = 384;
+constexpr int RIM = 12;
+
+// Where pixel (row, column) of a thread's rim is kept.
+__device__ __forceinline__ constexpr int rim(int row, int column) {
+    return MOST_THREADS * (row == 0 ? column : row == 3 ? 4 + column : 6 + 2 * row + (column == 3));
+}
+
+// Four pixels of a row, of which the first `count` exist. The others read as 0.
+__device__ __forceinline__ void load_four(const float* __restrict__ from, int count, float (&to)[4]) {
+    const float4 four = count > 0 ? *reinterpret_cast<const float4*>(from) : make_float4(0.f, 0.f, 0.f, 0.f);
+    to[0] = four.x, to[1] = count > 1 ? four.y : 0.f, to[2] = count > 2 ? four.z : 0.f, to[3] = count > 3 ? four.w : 0.f;
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) relax(
+    const float* __restrict__ system, const float* __restrict__ flow, float* __restrict__ out, int width, int height,
+    int pitch, int sweeps, float omega, int halo, int lanes, int groups, int across)
+{
+    const int t = threadIdx.x, lane = t % lanes, group = t / lanes, area = height * pitch;
+    const int left = blockIdx.x % across * (4 * lanes - 2 * halo), top = blockIdx.x / across * (4 * groups - 2 * halo);
+    const int x = left + 4 * lane, y = top + 4 * group;
+    system += (size_t)blockIdx.y * 6 * area + y * pitch + x;
+    flow += (size_t)blockIdx.y * 2 * area + y * pitch + x;
+    float2* const own = shared_memory<float2>() + t;
+    // The couplings of u and v do not fit the registers: [colour][upper or lower half][thread], four pixels each.
+    float4* const couplings = reinterpret_cast<float4*>(shared_memory<float2>() + RIM * MOST_THREADS) + t;
+
+    float u[4][4], v[4][4], b1[4][4], b2[4][4], gain_u[4][4], gain_v[4][4], link_x[4][5], link_y[5][4];
+    const auto count = [&](int row) { return y + row >= 0 && y + row < height ? width - x : 0; };
+    {
+        float phi[6][4], a12[4][4];
+#pragma unroll
+        for (int r = -1; r < 5; ++r) load_four(system + 5 * area + r * pitch, count(r), phi[r + 1]);
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+            load_four(system + r * pitch, count(r), gain_u[r]), load_four(system + 2 * area + r * pitch, count(r), gain_v[r]);
+            load_four(system + area + r * pitch, count(r), a12[r]);
+            const float* const line = system + 5 * area + r * pitch;
+            link_x[r][0] = x > 0 && count(r) > 0 ? .5f * (line[-1] + phi[r + 1][0]) : 0.f;
+            link_x[r][4] = count(r) > 4 ? .5f * (line[4] + phi[r + 1][3]) : 0.f;
+#pragma unroll
+            for (int c = 1; c < 4; ++c) link_x[r][c] = count(r) > c ? .5f * (phi[r + 1][c - 1] + phi[r + 1][c]) : 0.f;
+        }
+#pragma unroll
+        for (int r = 0; r < 5; ++r)
+#pragma unroll
+            for (int c = 0; c < 4; ++c) link_y[r][c] = y + r > 0 && y + r < height ? .5f * (phi[r][c] + phi[r + 1][c]) : 0.f;
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+            const int colour = k / 2, r = k % 2 * 2;
+            couplings[k * MOST_THREADS] = make_float4(a12[r][colour], a12[r][colour + 2], a12[r + 1][1 - colour], a12[r + 1][3 - colour]);
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+        load_four(flow + r * pitch, count(r), u[r]), load_four(flow + area + r * pitch, count(r), v[r]);
+        load_four(system + 3 * area + r * pitch, count(r), b1[r]), load_four(system + 4 * area + r * pitch, count(r), b2[r]);
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r)
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+            const float links = link_x[r][c] + link_x[r][c + 1] + link_y[r][c] + link_y[r + 1][c] + 1e-20f;
+            gain_u[r][c] = __fdividef(omega, gain_u[r][c] + links), gain_v[r][c] = __fdividef(omega, gain_v[r][c] + links);
+            if ((r + c) % 2 && (r % 3 == 0 || c % 3 == 0)) own[rim(r, c)] = make_float2(u[r][c], v[r][c]);
+        }
+
+    // At the tile's edge a thread reads itself: any finite value serves, as the link is 0 or the pixel is in the halo.
+    const float2* const west = own - (lane > 0), * const east = own + (lane + 1 < lanes);
+    const float2* const north = own - (group > 0) * lanes, * const south = own + (group + 1 < groups) * lanes;
+    const float keep = 1.f - omega;
+#pragma unroll 1
+    for (int sweep = 0; sweep < sweeps; ++sweep)
+#pragma unroll
+        for (int colour = 0; colour < 2; ++colour) {
+            __syncthreads();
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const float4 four = couplings[(2 * colour + half) * MOST_THREADS];
+                const float a12[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+                for (int k = 0; k < 4; ++k) {
+                    const int r = 2 * half + k / 2, c = (r + colour) % 2 + k % 2 * 2;
+                    const auto pixel = [&](int row, int column) { return make_float2(u[row & 3][column & 3], v[row & 3][column & 3]); };
+                    const float2 w = c > 0 ? pixel(r, c - 1) : west[rim(r, 3)], e = c < 3 ? pixel(r, c + 1) : east[rim(r, 0)];
+                    const float2 n = r > 0 ? pixel(r - 1, c) : north[rim(3, c)], s = r < 3 ? pixel(r + 1, c) : south[rim(0, c)];
+                    const float gw = link_x[r][c], ge = link_x[r][c + 1], gn = link_y[r][c], gs = link_y[r + 1][c];
+                    const float sum_u = fmaf(gs, s.x, fmaf(gn, n.x, fmaf(ge, e.x, fmaf(gw, w.x, b1[r][c]))));
+                    const float sum_v = fmaf(gs, s.y, fmaf(gn, n.y, fmaf(ge, e.y, fmaf(gw, w.y, b2[r][c]))));
+                    u[r][c] = fmaf(gain_u[r][c], fmaf(-a12[k], v[r][c], sum_u), keep * u[r][c]);
+                    v[r][c] = fmaf(gain_v[r][c], fmaf(-a12[k], u[r][c], sum_v), keep * v[r][c]);
+                    if (r % 3 == 0 || c % 3 == 0) own[rim(r, c)] = make_float2(u[r][c], v[r][c]);
+                }
+            }
+        }
+
+    const int from_x = left ? left + halo : 0, to_x = left + 4 * lanes >= width ? width : left + 4 * lanes - halo;
+    const int from_y = top ? top + halo : 0, to_y = top + 4 * groups >= height ? height : top + 4 * groups - halo;
+    out += (size_t)blockIdx.y * 2 * area + y * pitch + x;
+#pragma unroll
+    for (int r = 0; r < 4; ++r)
+#pragma unroll
+        for (int c = 0; c < 4; c += 2)
+            if (y + r >= from_y && y + r < to_y && x + c >= from_x && x + c < to_x) {
+                *reinterpret_cast<float2*>(out + r * pitch + c) = make_float2(u[r][c], u[r][c + 1]);
+                *reinterpret_cast<float2*>(out + area + r * pitch + c) = make_float2(v[r][c], v[r][c + 1]);
+            }
+}
