@@ -15,7 +15,7 @@ from flowprep.methods.arrays import solve_frames
 from flowprep.methods.window import Window
 from flowprep.video.generated import generated_frames
 
-_PEER_PAIRS = {"cpu": 3, "cuda": 40}
+_GPU_PEER_PAIRS = 40
 
 
 def pairs_of(lengths: Sequence[int], strides: Sequence[int]) -> np.ndarray:
@@ -54,7 +54,9 @@ def solver_rate(
     return measure(solve_all, len(pairs), repeats)
 
 
-def opencv_rates(clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 3) -> dict[str, Rate]:
+def opencv_rates(
+    clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 3, cpu_pairs: int = 5
+) -> dict[str, Rate]:
     """OpenCV's TV-L1 at its defaults on an even sample of the pairs, by "cpu" (one core) and "cuda", if it has them."""
     opencv: Any = cv2
     frames = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) if each.ndim == 3 else each for clip in clips for each in clip]
@@ -69,7 +71,7 @@ def opencv_rates(clips: Sequence[np.ndarray], strides: Sequence[int], repeats: i
     cv2.setNumThreads(0)
     try:
         for kind, solve in solvers.items():
-            count = max(_PEER_PAIRS[kind], len(clips))
+            count = cpu_pairs if kind == "cpu" else _GPU_PEER_PAIRS
             sample = pairs[((np.arange(count) + 0.5) * len(pairs) / count).astype(int)]
             solve(*(frames[number] for number in sample[0]))
 

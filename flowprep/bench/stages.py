@@ -1,10 +1,11 @@
 """What `flowprep bench` measures."""
 
 import math
-import os
 import shutil
 import tempfile
+import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,24 @@ from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.methods import MethodSpec
 from flowprep.methods.arrays import solve_frames
-from flowprep.pipeline.extraction import extract
+from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.request import Request, method_specs
-from flowprep.store import StackKey, codecs, open_store
-from flowprep.store.records import Entry, Part
+from flowprep.pipeline.runner import Observer, Where, plan_run
+from flowprep.pipeline.shard_sink import open_shard_sink
+from flowprep.store import FlowStack, StackKey, codecs
+from flowprep.store.index import Index
+from flowprep.store.records import Entry, Facts, Part
 from flowprep.store.settings import Settings
+from flowprep.store.shard import SHARDS
 from flowprep.store.writer import ShardWriter
 from flowprep.video.decode import read_video
 from flowprep.video.generated import write_generated_clips
 from flowprep.video.geometry import Geometry, View
 from flowprep.video.inputs import find_sources
+from flowprep.video.probe import probe_all
 from flowprep.video.sources import Fingerprint, Source
 
+STAGES = ("decode", "solve", "correct", "compress", "write", "end to end", "read back")
 _MOST_VIDEOS, _MOST_FRAMES = 10, 65
 _SOLVER_SECONDS = 1.5  # of work for one timing, by the method's own estimate
 _SAMPLE_PIXELS = 1 << 24
@@ -54,15 +61,11 @@ def bench(
             sources = sources[:: math.ceil(len(sources) / _MOST_VIDEOS)]
             error_px = check_solver(device, method)
             clips, rates = _decode(sources, settings.geometry, method, strides, repeats)
-            pairs = len(pairs_of([len(clip) for clip in clips], strides))
             rates["solve"] = solver_rate(device, method, _affordable(clips, method, strides, device), strides, repeats)
             rates |= _after_solving(device, method, clips, stacks, settings, folder, repeats)
             limit, capacity = _limit(rates, device)
-            # Copies of the videos make the run long enough for its start not to dominate.
-            run = _EndToEnd(sources, request, device.kind, folder)
-            copies = max(1, round(seconds * capacity / max(pairs, run.once(1))))
-            rates["end to end"] = measure(lambda: run.once(copies), run.pairs * copies, min(repeats, 3), warm_up=False)
-            rates["read back"] = run.read_rate(stacks[0], repeats)
+            jobs = _jobs_for(seconds * capacity, sources, settings)
+            rates["end to end"] = _end_to_end(jobs, settings, device, folder, min(repeats, 3))
             peers = opencv_rates(clips, strides, min(repeats, 3))
     finally:
         cv2.setNumThreads(threads)
@@ -79,7 +82,7 @@ def bench(
             "codec": settings.codec,
         },
         "known_shift_error_px": error_px,
-        "pairs_per_second": {stage: rate._asdict() for stage, rate in rates.items()},
+        "pairs_per_second": {stage: rates[stage]._asdict() for stage in STAGES},
         "opencv_tvl1_pairs_per_second": {kind: rate._asdict() for kind, rate in peers.items()},
         "limiting_stage": limit,
         "capacity_pairs_per_second": capacity,
@@ -144,9 +147,17 @@ def _after_solving(
                     video, Part(stacks[0], settings.codec, step, False, start, start, ""), items, (width, height)
                 )
             writer.end(video)
-        shutil.rmtree(folder / "shards")
 
-    return rates | {"write": measure(write, rounds * len(items), min(repeats, 3), warm_up=False)}
+    rates["write"] = measure(write, rounds * len(items), min(repeats, 3), warm_up=False)
+    parts = next(Index(folder).entries("bench")).parts[:1]
+    stack = FlowStack(folder, parts, Facts(0, width, height, width, height, 0, (), ()))
+    if (
+        settings.codec == "exact"
+        and not np.abs(stack[0] - device.download(correction.apply(device, flow[:1]))).max() <= step
+    ):
+        raise FlowprepError("a stored field does not read back as it was written")
+    count = min(len(stack), len(items))
+    return rates | {"read back": measure(lambda: [len(stack[ten]) for ten in slices(count, 10)], count, repeats)}
 
 
 def _limit(rates: dict[str, Rate], device: Device) -> tuple[str, float]:
@@ -158,30 +169,25 @@ def _limit(rates: dict[str, Rate], device: Device) -> tuple[str, float]:
     return min(stages, key=lambda stage: rates[stage].median), capacity
 
 
-class _EndToEnd:
-    def __init__(self, sources: list[Source], request: Request, device_name: str, folder: Path) -> None:
-        self.sources, self.request, self.device_name, self.folder = sources, request, device_name, folder
-        self.pairs = 0  # in one copy of the videos
+def _jobs_for(pairs: float, sources: list[Source], settings: Settings) -> list[Job]:
+    """About that many pairs' work: the videos over and over or, if they are long, their beginnings."""
+    stacks, probes = tuple(sorted(settings.requested)), probe_all([s.path for s in sources], settings.geometry)
+    stop = max(_MOST_FRAMES, math.ceil(pairs / len(sources) / len(stacks)))
+    fields = sum(min(stop, max(0, each.frames - s.stride) if each else stop) for each in probes for s in stacks)
+    copies = sources * max(1, round(pairs / max(1, fields)))
+    return [Job(Source(str(number), source.path), stacks, stop=stop) for number, source in enumerate(copies)]
 
-    def once(self, copies: int) -> int:
-        inputs, store = self.folder / f"copies{copies}", self.folder / "store"
-        if not inputs.exists():
-            inputs.mkdir()
-            for number, source in enumerate(self.sources * copies):
-                os.symlink(source.path, inputs / f"{number}.mp4")
-        shutil.rmtree(store, ignore_errors=True)
-        request = self.request
-        options = {name: getattr(request, name) for name in ("strides", "gammas", "methods", "preset", "codec")}
-        report = extract(inputs, store, device=self.device_name, **vars(request.geometry), **options)
-        if report.failures:
-            raise FlowprepError(f"a video failed in the end-to-end run: {report.failures[0].reason}")
-        self.pairs = report.pairs // copies
-        return self.pairs
 
-    def read_rate(self, key: StackKey, repeats: int) -> Rate:
-        store = open_store(self.folder / "store")
-        videos = [store[name] for name in store.videos[:_MOST_VIDEOS]]
-        stacks = [video.flow(key.stride, key.gamma) for video in videos if key in video.stacks]
-        runs = [(stack, start) for stack in stacks for start in range(0, min(len(stack), _MOST_FRAMES), 10)]
-        count = sum(min(10, len(stack) - start) for stack, start in runs)
-        return measure(lambda: [len(stack[start : start + 10]) for stack, start in runs], count, repeats)
+def _end_to_end(jobs: list[Job], settings: Settings, device: Device, folder: Path, repeats: int) -> Rate:
+    """Whole runs, from starting the workers to the last synced shard."""
+    sink = partial(open_shard_sink, folder, folder, settings.codec, settings.precision)
+    recipe, rates = Recipe(settings.geometry, method_specs(settings), sink), []
+    for _ in range(repeats):
+        shutil.rmtree(folder / SHARDS)
+        started = time.perf_counter()
+        with plan_run(jobs, recipe, Where(device.kind), Observer()) as run:
+            outcomes = run.execute()
+        rates.append(sum(outcome.pairs for outcome in outcomes) / (time.perf_counter() - started))
+        for failure in (outcome.failure for outcome in outcomes if outcome.failure):
+            raise FlowprepError(f"a video failed in the end-to-end run: {failure.reason}")
+    return Rate.of(rates)

@@ -4,7 +4,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ class Rate(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, rates: Sequence[float]) -> "Rate":
+        return cls(statistics.median(rates), min(rates), max(rates))
+
     def __str__(self) -> str:
         digits = 1 if self.median < 100 else 0
         return f"{self.median:,.{digits}f} ({self.low:,.{digits}f} to {self.high:,.{digits}f})"
@@ -36,7 +40,7 @@ def measure(work: Callable[[], object], items: float, repeats: int = 5, *, warm_
         started = time.perf_counter()
         work()
         rates.append(items / (time.perf_counter() - started))
-    return Rate(statistics.median(rates[warm_up:]), min(rates[warm_up:]), max(rates[warm_up:]))
+    return Rate.of(rates[warm_up:])
 
 
 def machine() -> dict[str, Any]:

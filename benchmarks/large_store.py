@@ -1,0 +1,56 @@
+"""Opening, and planning a rerun on, a store of Kinetics' size: 240,000 videos with nine strides in 10,000 shards."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import h5py
+import numpy as np
+
+import flowprep
+from benchmarks.common import Setup, main, timed_command
+from flowprep.pipeline.request import PAPER_STRIDES
+from flowprep.video.encode import write_video
+from flowprep.video.generated import generated_frames
+
+SHARDS, VIDEOS_PER_SHARD = 10_000, 24
+FIRST_READ = """
+import sys, time, flowprep
+started = time.perf_counter()
+store = flowprep.open_store(sys.argv[1])
+store[store.videos[123456]].flow(stride=4)[0]
+print(f"{time.perf_counter() - started:.2f} s for {len(store):,} videos")
+"""
+
+
+def kinetics_sized(setup: Setup) -> None:
+    """Every shard is a copy of a real one, with a manifest that lists its stacks under 24 keys of their own."""
+    clip, store, videos = setup.folder / "clip.mp4", setup.folder / "large", setup.folder / "large_videos"
+    write_video(clip, [next(generated_frames("slide", 1, (16, 16)))] * 47)
+    flowprep.extract(clip, store, strides=PAPER_STRIDES, device="cpu")
+    model = shutil.move(next(store.glob("shards/*.h5")), setup.folder / "model.h5")
+    with h5py.File(model) as file:
+        (entry,) = json.loads(file["manifest"][:].tobytes())
+    for shard in range(SHARDS):
+        keys = [f"class{shard % 400}/{shard:05d}{number:06d}_000010_000020.mp4" for number in range(VIDEOS_PER_SHARD)]
+        (videos / keys[0]).parent.mkdir(parents=True, exist_ok=True)
+        for key in keys:
+            (videos / key).symlink_to(clip)
+        manifest = [entry | {"key": key, "path": str(videos / key)} for key in keys]
+        with h5py.File(shutil.copy(model, store / "shards" / f"{shard}.h5"), "r+") as file:
+            del file["manifest"]
+            file.create_dataset("manifest", data=np.frombuffer(json.dumps(manifest).encode(), np.uint8), compression=1)
+    started = time.perf_counter()
+    flowprep.open_store(store)
+    print(f"rebuilding the index: {time.perf_counter() - started:.1f} s")
+    first_read = subprocess.run([sys.executable, "-c", FIRST_READ, store], capture_output=True, text=True, check=True)
+    print(f"open_store and a first read, imports included: {first_read.stdout.strip()}")
+    rerun = timed_command("extract", videos, "-o", store)
+    print(f"a rerun with nothing to do: {rerun.seconds:.1f} s; {rerun.output.splitlines()[-1]}")
+    print(f"info: {timed_command('info', store).seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main(__doc__, [kinetics_sized])

@@ -1,0 +1,147 @@
+"""The commands, timed from the start of the interpreter to its exit. Rates are pairs a second."""
+
+import os
+import re
+import shutil
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from benchmarks.common import Setup, Timed, copies, main, timed_command
+from benchmarks.solver import workload
+from flowprep.bench.solver import solver_rate
+from flowprep.bench.timing import measure
+from flowprep.devices import get_device
+from flowprep.devices.hardware import count_cores
+from flowprep.methods import method_spec
+from flowprep.video.decode import Decoded, decode, read_video
+from flowprep.video.encode import write_video
+from flowprep.video.geometry import GREY, RGB, Geometry
+
+STANDARD = ("--size", "340x256")
+
+
+def on_gpu(setup: Setup) -> bool:
+    return get_device(setup.device).kind == "cuda"
+
+
+def extract(
+    setup: Setup, label: str, videos: Path, *options: object, watch_memory: bool = False
+) -> tuple[float, Timed]:
+    shutil.rmtree(setup.folder / "store", ignore_errors=True)
+    arguments = (videos, "-o", setup.folder / "store", "--device", setup.device, "--force", *options)
+    run = timed_command("extract", *arguments, watch_memory=watch_memory)
+    pairs, size = re.findall(r"failed; ([\d,]+) pairs.*; (.*) on disk", run.output)[0]
+    rate = int(pairs.replace(",", "")) / run.seconds
+    memory = f", largest process {run.peak_bytes >> 20} MiB" if watch_memory else ""
+    print(f"{label}: {rate:,.0f} ({pairs} pairs in {run.seconds:.1f} s, {size}{memory})", flush=True)
+    return rate, run
+
+
+def many(setup: Setup, gpu_copies: int, cpu_copies: float) -> Path:
+    count = round(len(setup.clips) * (gpu_copies if on_gpu(setup) else cpu_copies * count_cores()))
+    return copies(setup.clips, max(1, count), setup.folder / "videos")
+
+
+def start(setup: Setup) -> None:
+    write_video(setup.folder / "short.mp4", read_video(setup.clips[0], Geometry((340, 256)), RGB, stop=5))
+    extract(setup, "one clip of 5 frames, warming the caches", setup.folder / "short.mp4")
+    seconds = [extract(setup, "one clip of 5 frames", setup.folder / "short.mp4")[1].seconds for _ in range(3)]
+    print(f"start-up: {statistics.median(seconds):.2f} s")
+    print(f"--help: {statistics.median(timed_command('--help').seconds for _ in range(5)):.3f} s")
+
+
+def nine_strides(setup: Setup) -> None:
+    extract(setup, "nine strides", many(setup, 42, 0.15), *STANDARD, "--stride", "paper", watch_memory=True)
+
+
+def stride_one(setup: Setup) -> None:
+    rate, _ = extract(setup, "stride 1", many(setup, 240, 3), *STANDARD)
+    if not on_gpu(setup):
+        solver = solver_rate(get_device("cpu", threads=1), method_spec("tvl1"), workload(setup, frames=25), [1])
+        print(f"that is {rate / solver.median / count_cores():.0%} of {count_cores()} cores x the solver's {solver}")
+
+
+def short_clips(setup: Setup) -> None:
+    """A thousand 20-frame clips against as many pairs in long clips of the same frames."""
+    frames = [read_video(clip, Geometry((340, 256)), RGB, stop=20) for clip in setup.clips]
+    rates, count = [], 1000 if on_gpu(setup) else 200
+    for name, repeats in (("long", 19), ("short", 1)):
+        paths = [setup.folder / f"{name}{number}.mp4" for number in range(len(frames))]
+        for path, clip in zip(paths, frames):
+            write_video(path, [frame for turn in range(repeats) for frame in clip[:: (-1) ** turn]])
+        total = count if repeats == 1 else count // 20
+        rates.append(extract(setup, f"{total} {name} clips", copies(paths, total, setup.folder / "videos"))[0])
+    print(f"short clips run at {rates[1] / rates[0]:.0%} of the long clips' rate")
+
+
+def codecs(setup: Setup) -> None:
+    videos = many(setup, 40, 0.3)
+    extract(setup, "denseflow preset", videos, *STANDARD, "--preset", "denseflow")
+    extract(setup, "jpeg codec", videos, *STANDARD, "--codec", "jpeg")
+    extract(setup, "with --rgb", videos, *STANDARD, "--rgb")
+    store = setup.folder / "store"
+    for command in (("correct", store, "--gamma", 5), ("verify", store), ("info", store)):
+        run = timed_command(*command)
+        print(f"{command[0]}: {run.seconds:.1f} s; {run.output.splitlines()[-1]}")
+
+
+def _only_decode(path: Path) -> int:
+    with av.open(str(path)) as file:
+        file.streams.video[0].thread_count = 1
+        return sum(1 for _ in file.decode(video=0))
+
+
+def _decode_and_shrink(path: Path) -> int:
+    return sum(len(frames) for (frames,) in decode(str(path), Geometry(short_side=256), [GREY], Decoded()))
+
+
+def high_definition(setup: Setup) -> None:
+    """H.264 at a streaming bit rate, enlarged from a clip, with grain so that the bits are needed."""
+    cores, noise = count_cores(), np.random.default_rng(0)
+    for size, bit_rate in (((1280, 720), "5M"), ((1920, 1080), "8M")):
+        path, grain = setup.folder / f"{size[1]}p.mp4", noise.integers(0, 12, (7, *size[::-1], 3), np.uint8)
+        small = read_video(setup.clips[2], view=RGB, stop=150)
+        frames = (cv2.add(cv2.resize(frame, size), grain[t % 7]) for t, frame in enumerate(small))
+        write_video(path, frames, 30, options={"b": bit_rate, "preset": "veryfast"})
+        with ProcessPoolExecutor(cores) as pool:
+            bare, shrunk = (
+                measure(
+                    lambda work=work, path=path: list(pool.map(work, [path] * 2 * cores)), 2 * cores * len(small), 3
+                )
+                for work in (_only_decode, _decode_and_shrink)
+            )
+        print(f"{size[1]}p frames/s on all cores: decoding alone {bare}, with shrinking {shrunk}")
+        if on_gpu(setup):  # on a CPU the solver, not decoding, sets the pace
+            videos = copies([path], round(20 * bare.median / len(small)), setup.folder / "videos")
+            rate, _ = extract(setup, f"{size[1]}p to short side 256", videos, "--short-side", 256)
+            print(f"that is {rate / bare.median:.0%} of decoding alone")
+
+
+def memory(setup: Setup) -> None:
+    """At a small size and schedule, so that a CPU gets through 20,000 frames."""
+    frames, quick = read_video(setup.clips[0], Geometry((160, 120)), RGB, stop=50), ("--set", "iterations=2")
+    for count in (300, 20_000):
+        write_video(setup.folder / f"{count}.mp4", (frames[t % 50] for t in range(count)))
+        extract(setup, f"one clip of {count} frames", setup.folder / f"{count}.mp4", *quick, watch_memory=True)
+    for count in (50, 500):
+        videos = copies([setup.folder / "300.mp4"], count, setup.folder / "videos")
+        extract(setup, f"{count} videos", videos, *quick, watch_memory=True)
+
+
+def scaling(setup: Setup) -> None:
+    cores, rates = sorted(os.sched_getaffinity(0)), []
+    videos = copies(setup.clips, 4 * len(setup.clips), setup.folder / "videos")
+    for chosen in (cores[:1], cores[:: len(cores) // 2][:2]):
+        os.sched_setaffinity(0, chosen)
+        rates.append(extract(setup._replace(device="cpu"), f"{len(chosen)} single-core workers", videos, *STANDARD)[0])
+    os.sched_setaffinity(0, cores)
+    print(f"two workers are {rates[1] / rates[0]:.2f}x one")
+
+
+if __name__ == "__main__":
+    main(__doc__, [start, nine_strides, stride_one, short_clips, codecs, high_definition, memory, scaling])

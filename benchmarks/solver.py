@@ -1,0 +1,68 @@
+"""The solvers alone, and through `optical_flow` and `correct`. Rates are pairs a second."""
+
+import cv2
+import numpy as np
+
+import flowprep
+from benchmarks.common import Setup, main
+from flowprep.bench.solver import check_solver, opencv_rates, solver_rate
+from flowprep.bench.timing import measure
+from flowprep.devices import get_device
+from flowprep.methods import METHODS, method_spec
+from flowprep.pipeline.request import PAPER_STRIDES
+from flowprep.video.decode import read_video
+from flowprep.video.geometry import GREY, Geometry, View
+
+SIZES = ((64, 48), (455, 256), (640, 480), (854, 480), (1280, 720), (1920, 1080), (3840, 2160))
+
+
+def workload(setup: Setup, size: tuple[int, int] = (340, 256), frames: int = 65, view: View = GREY) -> list[np.ndarray]:
+    return [read_video(clip, Geometry(size), view, stop=frames) for clip in setup.clips]
+
+
+def standard(setup: Setup) -> None:
+    """The first 65 frames of each clip at 340x256; on the CPU, one core and the first 9."""
+    device = get_device(setup.device, threads=1)
+    on_gpu = device.kind == "cuda"
+    clips = workload(setup, frames=65 if on_gpu else 9)
+    peers = opencv_rates(clips, [1], cpu_pairs=len(clips))
+    for kind, rate in peers.items():
+        print(f"OpenCV TV-L1, {kind}, stride 1: {rate}")
+    for preset in ("deep", "denseflow"):
+        check_solver(device, method_spec("tvl1", preset))
+        for strides in ([1], PAPER_STRIDES) if on_gpu else ([1],):
+            rate = solver_rate(device, method_spec("tvl1", preset), clips, strides)
+            ratio = f", {rate.median / peers[device.kind].median:.0f}x OpenCV" if device.kind in peers else ""
+            print(f"{device.description}, {preset}, {len(strides)} strides: {rate}{ratio if strides == [1] else ''}")
+
+
+def sizes(setup: Setup) -> None:
+    device = get_device(setup.device, threads=1)
+    for width, height in SIZES:
+        pairs = device.batch_pixels * 4 // (width * height * len(setup.clips))
+        clips = workload(setup._replace(clips=setup.clips[:: 1 if pairs else 4]), (width, height), min(64, pairs) + 2)
+        rates = [f"{p} {solver_rate(device, method_spec('tvl1', p), clips, [1], 3)}" for p in ("deep", "denseflow")]
+        print(f"{width}x{height}, stride 1: {', '.join(rates)}")
+
+
+def interfaces(setup: Setup) -> None:
+    """NumPy in and out, copies included, on all cores or one GPU."""
+    frames = np.concatenate(workload(setup, view=View(colour=True)))
+    cv2.setNumThreads(-1)
+    for method in METHODS:
+        many = len(frames) if get_device(setup.device).kind == "cuda" and method == "tvl1" else 33
+
+        def rate(count: int, method: str = method) -> object:
+            return measure(
+                lambda: flowprep.optical_flow(frames[:count], method=method, device=setup.device), count - 1, 3
+            )
+
+        print(f"optical_flow, {method}, 340x256 RGB: one pair {rate(2)}, {many - 1} pairs {rate(many)}")
+    flow = flowprep.optical_flow(frames[:101], device=setup.device)
+    for options in ({}, {"remove_dominant": True}):
+        one, all_ = (measure(lambda n=n, o=options: flowprep.correct(flow[:n], 5, **o), n) for n in (1, 100))
+        print(f"correct {options}: one field {one}, 100 fields {all_}")
+
+
+if __name__ == "__main__":
+    main(__doc__, [standard, sizes, interfaces])
