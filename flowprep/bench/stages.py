@@ -15,6 +15,7 @@ import numpy as np
 from flowprep.bench.solver import check_solver, opencv_rates, pairs_of, solver_rate
 from flowprep.bench.timing import Rate, machine, measure
 from flowprep.devices import Device, get_device
+from flowprep.devices.base import slices
 from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.methods import MethodSpec

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# make demo VIDEOS=path runs on your videos. Each input gets a store of its own.
+export VIDEOS ?= demo/videos
+STORE ?= demo/flow$(if $(filter-out demo/videos,$(value VIDEOS)),-$(shell printf %s '$(subst ',,$(value VIDEOS))' | cksum | cut -d' ' -f1))
+# make bench DATA=path uses real clips (path/clips) and ground truth.
+BENCH_DATA := $(if $(DATA),--data "$(DATA)")
+
+.PHONY: demo test bench clean
+
+demo: $(VENV)/.core $(filter demo/videos,$(VIDEOS))
+	$(BIN)/flowprep extract "$$VIDEOS" -o "$(STORE)" --stride 1,4,12 --gamma 0.5,1,5 --short-side 256 --rgb || [ $$? = 1 ]
+	$(BIN)/flowprep info "$(STORE)"
+	$(BIN)/flowprep show "$(STORE)" "$$($(BIN)/python -c 'import flowprep, sys; print(flowprep.open_store(sys.argv[1]).videos[-1])' "$(STORE)")" -o demo/sheet.png
+
+demo/videos: | $(VENV)/.core
+	$(BIN)/python -c 'from flowprep.video.generated import write_generated_clips as write; write("$@.partial", per_action=1)'
+	mv $@.partial $@
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+bench: $(VENV)/.dev
+	for name in solver pipeline large_store methods loading; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# With an NVIDIA driver, this also installs the CuPy build that matches it.
+$(VENV)/.core: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	cupy=$$($(BIN)/python -c 'from flowprep.devices.hardware import *; print(*(cupy_requirement(gpu.driver) for gpu in visible_gpus()[:1]))') && \
+		{ [ -z "$$cupy" ] || $(BIN)/pip install -q "$$cupy"; }
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/pip install -q -e '.[train,dev]'
+	touch $@
+
+clean:
+	rm -rf build dist demo *.egg-info
