@@ -11,7 +11,7 @@ from flowprep.cli import options as shared
 from flowprep.cli.text import printable
 from flowprep.errors import FlowprepError
 
-_TRAIN_EXTRA = ("matplotlib", "safetensors", "sklearn", "skops", "torch", "transformers")
+_TRAIN_EXTRA = ("joblib", "matplotlib", "safetensors", "sklearn", "threadpoolctl", "torch", "transformers")
 
 
 def run_options(command: shared.Command) -> shared.Command:

@@ -22,6 +22,7 @@ from flowprep.video.encode import write_video
 from flowprep.video.geometry import RGB, View
 
 _LEAST_SHOWN_HEIGHT = 288
+_ENCODING = {"crf": "21", "preset": "ultrafast", "threads": "1"}  # slower presets cost more than the labelling
 
 
 class Footage:
@@ -77,7 +78,7 @@ class Footage:
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{uuid.uuid4().hex}{output.suffix}")
         try:
-            write_video(partial, chain([first], remaining), self.fps)
+            write_video(partial, chain([first], remaining), self.fps, options=_ENCODING)
             publish(partial, output)
         finally:
             partial.unlink(missing_ok=True)

@@ -65,15 +65,14 @@ class Report:
         rows = (
             [
                 split["name"],
-                sizes["train"],
-                sizes["val"],
+                sizes["train"] + sizes["val"],
                 sizes["test"],
                 f"{split['accuracy']:.1%}",
                 f"{split['map']:.1%}",
             ]
             for split, sizes in zip(metrics["splits"], metrics["protocol"]["splits"])
         )
-        self.table(["Split", "Training samples", "Validation", "Test", "Accuracy", "mAP"], rows)
+        self.table(["Split", "Training and validation samples", "Test samples", "Accuracy", "mAP"], rows)
         if "accuracy_static_and_moving" in metrics:
             self.text(f"Mean accuracy of the static and moving splits: {metrics['accuracy_static_and_moving']:.1%}")
 

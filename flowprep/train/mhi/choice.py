@@ -26,7 +26,7 @@ class Template(NamedTuple):
     def describe(self, history: History) -> np.ndarray:
         if self.is_centred:
             return centred.centred_features(history.points(self.tau), history.height).astype(np.float16)
-        return moments.template_moments(history.image(self.tau)).astype(np.float32)
+        return moments.template_moments(history.image(self.tau, cropped=True)).astype(np.float32)
 
 
 class Choice(NamedTuple):

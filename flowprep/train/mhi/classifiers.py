@@ -13,7 +13,7 @@ Arrays = dict[str, np.ndarray]
 CLASSIFIERS = {"svm": "SVM", "forest": "random forest", "knn": "k-nearest neighbours"}
 TREES = 200
 _NEIGHBOURS, _PENALTY = 5, 10
-_SHARPNESS = 2.0  # logits per unit of SVM margin
+_SHARPNESS = 3.0  # logits per unit of SVM margin
 _ROWS_AT_ONCE = 512
 
 

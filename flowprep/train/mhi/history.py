@@ -2,6 +2,7 @@
 
 from collections import deque
 
+import cv2
 import numpy as np
 
 from flowprep.train.mhi.masks import Motion
@@ -36,9 +37,16 @@ class History:
     def is_empty(self, tau: int) -> bool:
         return self.steps - self._last_motion >= tau
 
-    def image(self, tau: int) -> np.ndarray:
-        """The motion history image, (H, W) float64: 1 where a pixel just moved, less 1/τ for each step since."""
-        return np.maximum(self._last - (self.steps - tau), 0) / tau
+    def image(self, tau: int, *, cropped: bool = False) -> np.ndarray:
+        """The motion history image, (H, W) float64: 1 where a pixel just moved, less 1/τ for each step since.
+
+        `cropped` leaves out its empty margins.
+        """
+        last, before = self._last, self.steps - tau
+        if cropped:
+            left, top, width, height = cv2.boundingRect((last > before).view(np.uint8))
+            last = last[top : top + height, left : left + width]
+        return np.maximum(last - before, 0) / tau
 
     def points(self, tau: int) -> list[np.ndarray]:
         """For each of the last τ steps, oldest first: rows of x, y, the pixels a point stands for, and any u, v."""

@@ -80,7 +80,7 @@ class Recipe:
 
     def _masks(self, store: Store) -> list[Mask]:
         stacks, masks = self._flow_stacks(store), []
-        for source in _known("source", self.sources or self._sources(store, stacks[0]), SOURCES):
+        for source in _known("source", self.sources or self._sources(store, stacks[0]), tuple(SOURCES)):
             if source == "frames":
                 masks.append(Mask(source))
             elif source == "both":
@@ -117,7 +117,7 @@ class Recipe:
             return [positive_number("theta", theta) for theta in self.thetas]
         one_pixel = float(f"{correct(np.eye(2)[0, :, None, None], stack.gamma, scale=stack.scale)[0, 0, 0]:.3g}")
         if source == "steady":
-            return [one_pixel, one_pixel / 2]
+            return [one_pixel, one_pixel / 2, one_pixel / 4]
         return [1.0, one_pixel]
 
 

@@ -6,7 +6,10 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed
+import sklearn.ensemble  # here, since threads that import these at once can deadlock
+import sklearn.neighbors
+import sklearn.svm  # noqa: F401
+from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from flowprep.errors import FlowprepError
@@ -14,6 +17,7 @@ from flowprep.store import open_store
 from flowprep.train.metrics import evaluate
 from flowprep.train.mhi.choice import WINDOW_TAU, Choice
 from flowprep.train.mhi.experiments import experiment_choices, experiment_results
+from flowprep.train.mhi.masks import Mask
 from flowprep.train.mhi.recipes import Candidates, Recipe
 from flowprep.train.mhi.report import mhi_report
 from flowprep.train.mhi.selection import Learner, Trial
@@ -61,7 +65,8 @@ def train_mhi(
     workspace = Workspace(opened, protocol, run.path, say=say)
     say(f"{len(protocol.used):,} samples of {len(protocol.classes)} classes; {protocol.description}")
 
-    experiments, choices = experiment_choices(candidates.first.mask), candidates.every()
+    plain_mask = Mask("frames") if candidates.first.mask.needs_frames else candidates.first.mask
+    experiments, choices = experiment_choices(plain_mask), candidates.every()
     wanted = [*choices, *(choice._replace(tau=WINDOW_TAU) for choice in choices), *experiments]
     windows = describe_samples(workspace, list(dict.fromkeys(choice.template for choice in wanted)))
     learner = Learner(protocol, windows, span_ends=recipe.is_classic)
@@ -81,10 +86,10 @@ def train_mhi(
     if validation := protocol.validation_folds(protocol.splits[0]):
         say("Comparing τ and feature vectors")
         trials = _each(workspace, "trials", lambda choice: learner.validate(choice, validation), experiments)
-        metrics["experiments"] = experiment_results(candidates.first.mask, {t.choice: t.accuracy for t in trials})
+        metrics["experiments"] = experiment_results(plain_mask, {t.choice: t.accuracy for t in trials})
 
     chosen = [outcome.choice for outcome in outcomes]
-    report = mhi_report(workspace, learner, metrics, chosen, kept, final.choice, final.trials, candidates.first.mask)
+    report = mhi_report(workspace, learner, metrics, chosen, kept, final.choice, final.trials, plain_mask)
     _save_models(run, replace(learner, span_ends=False), final.choice, _learnt(kept))
     run.finish(final.choice.to_json(), metrics, report)
     return metrics
@@ -103,7 +108,7 @@ def _learnt(split: Split) -> np.ndarray:
 
 def _each(workspace: Workspace, unit: str, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     progress, results = workspace.progress("Fitting", len(items), unit), []
-    threads = min(_MOST_THREADS, os.cpu_count() or 1, len(items))
+    threads = min(_MOST_THREADS, cpu_count(), len(items))
     with threadpool_limits(1 if threads > 1 else None):
         for result in Parallel(threads, prefer="threads", return_as="generator")(map(delayed(work), items)):
             results.append(result)

@@ -1,6 +1,7 @@
 """Reading a store's samples once, and describing their windows under every template."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -33,11 +34,22 @@ def describe_samples(workspace: Workspace, templates: Sequence[Template]) -> Win
     return {template: {n: rows[template] for n, rows in described.items()} for template in templates}
 
 
+@contextmanager
+def _one_opencv_thread() -> Iterator[None]:
+    """Its threads would compete with the other processes."""
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)
+
+
+@_one_opencv_thread()
 def describe_clip(
     video: Video, span: Span | None, templates: Sequence[Template], most: int
 ) -> dict[Template, np.ndarray]:
     """At most `most` windows of τ steps, evenly spread. A clip shorter than τ has one shorter window."""
-    cv2.setNumThreads(1)  # its threads only slow images this small
     steps = len(video.frame_range(span)) - 1
     masks = list(dict.fromkeys(template.mask for template in templates))
     histories = {
