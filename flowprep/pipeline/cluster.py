@@ -55,6 +55,8 @@ class Cluster:
                 event = self._events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
+            if self.supervisor is not None:
+                self.supervisor.deaths = 0
             if event.number not in self._futures:  # it ran twice
                 continue
             if event.kind != "progress":
@@ -111,7 +113,11 @@ def local_cluster(seats: Sequence[Seat]) -> Iterator[Cluster]:
         from distributed import Client, LocalCluster
 
         # A crash is dealt with at once, by splitting the task, not by trying it three more times.
-        settings = {"distributed.scheduler.allowed-failures": 0, "distributed.worker.profile.enabled": False}
+        settings = {
+            "distributed.scheduler.allowed-failures": 0,
+            "distributed.scheduler.http.routes": [],
+            "distributed.worker.profile.enabled": False,
+        }
         stack.enter_context(dask.config.set(settings))
         loopback = {
             "host": "127.0.0.1",

@@ -2,9 +2,12 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from flowprep.devices.base import slices
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.pipeline.balance import Work
 from flowprep.pipeline.jobs import Job
@@ -13,6 +16,8 @@ from flowprep.store.index import Index
 from flowprep.store.records import RGB_STACK, Failure, History, Part, StackKey
 from flowprep.store.settings import Settings
 from flowprep.video.sources import Source, fingerprint, size_and_time
+
+_READING_THREADS = 8
 
 
 @dataclass
@@ -27,13 +32,12 @@ def make_plan(
 ) -> Plan:
     """With `upgrade`, a stored stack that is coarser than the run's codec and precision counts as missing."""
     plan, wanted, now = Plan(), tuple(sorted(settings.requested)), time.time_ns()
-    for source in sources:
-        history = index and index.history(source.key)
+    for source, history, has_changed in _compared(sources, index):
         if not history:
             plan.jobs.append(Job(source, wanted, revision=now))
             continue
         job = Job(source, wanted, revision=max(now, history.newest.revision + 1))
-        if _has_changed(source, history):
+        if has_changed:
             plan.jobs.append(job)
             continue
         dropped = history.dropped_strides
@@ -53,11 +57,28 @@ def make_plan(
     return plan
 
 
+def _compared(sources: Sequence[Source], index: Index | None) -> Iterator[tuple[Source, History | None, bool]]:
+    """Each source, what the store knows of it, and whether it has changed. Only doubtful ones are read, in parallel."""
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        for some in slices(len(sources), 64):
+            known = [(source, index and index.history(source.key)) for source in sources[some]]
+            checks = [
+                pool.submit(_has_changed, source, history) if history and not _is_untouched(source, history) else None
+                for source, history in known
+            ]
+            for (source, history), check in zip(known, checks):
+                yield source, history, check is not None and check.result()
+
+
+def _is_untouched(source: Source, history: History) -> bool:
+    with suppress(OSError, VideoError):
+        return source.path == history.known.path and size_and_time(source.path) == history.known.fingerprint[:2]
+    return False
+
+
 def _has_changed(source: Source, history: History) -> bool:
     known = history.known
     try:
-        if size_and_time(source.path) == known.fingerprint[:2] and source.path == known.path:
-            return False
         if fingerprint(source.path).digest == known.fingerprint.digest:
             return False
     except (OSError, VideoError):

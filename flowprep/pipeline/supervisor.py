@@ -40,6 +40,7 @@ class Supervisor:
         self._workers: list[tuple[Seat, subprocess.Popen[str]]] = []
         self._scheduler: str | None = None
         self._failed_starts = 0
+        self.deaths = 0  # the owner sets it back whenever it has news of a task
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -62,8 +63,9 @@ class Supervisor:
             self._workers.remove((seat, process))
             _reap(process)
             self._failed_starts += process.returncode == 2
-            if self._failed_starts >= _MOST_FAILED_STARTS:
-                raise RunAbortedError("worker processes do not start; their messages above say why")
+            self.deaths += not retire_finished
+            if self._failed_starts >= _MOST_FAILED_STARTS or self.deaths > _MOST_FAILED_STARTS * (len(self) + 1):
+                raise RunAbortedError(f"worker processes end as they start (status {process.returncode})")
             if process.returncode or not retire_finished:
                 self._workers.append((seat, self._spawn(seat)))
 

@@ -49,7 +49,13 @@ async def _serve(scheduler: str) -> None:
     from distributed import Worker
 
     logging.disable(logging.ERROR)  # a task's error is raised in the client
-    dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+    dask.config.set(
+        {
+            "distributed.worker.profile.enabled": False,
+            "distributed.worker.http.routes": [],
+            "distributed.admin.tick.interval": "500ms",
+        }
+    )
     # A worker dials its scheduler, and reports over that connection, so it need not be reachable. The address is
     # still its name: on Linux all of 127/8 is loopback, which keeps names apart across nodes.
     host = (

@@ -97,7 +97,8 @@ def _survivors(index: Index, key: str) -> Iterator[tuple[Entry, Entry | None]]:
     """Each entry of `key`, and what of it a reader or a later run can still use."""
     entries = list(index.entries(key))
     history = History(entries)
-    needed = {part for parts in history.stacks.values() for part in parts} | set(history.unfinished)
+    is_hopeless = history.failure and history.failure.stage == "decode"
+    needed = {part for parts in [*history.stacks.values(), [] if is_hopeless else history.unfinished] for part in parts}
     for entry in entries:
         parts = [part for part in entry.parts if part in needed]
         # An entry with no stacks costs next to nothing, and may carry the facts, a failure or dropped strides.

@@ -162,10 +162,10 @@ class History:
     @property
     def failure(self) -> Failure | None:
         """The newest run's failure, unless a run has succeeded since."""
-        for entry in self.current:
-            if entry.failure or entry.facts:
-                return entry.failure
-        return None
+        telling = [entry for entry in self.current if entry.failure or entry.facts]
+        # One piece of a long video may fail and a later one succeed, which leaves gaps.
+        last_run = [entry for entry in telling if entry.revision == telling[0].revision]
+        return next((entry.failure for entry in (last_run if self.unfinished else last_run[:1]) if entry.failure), None)
 
     @property
     def dropped_strides(self) -> list[int]:
