@@ -1,11 +1,12 @@
 // relax: `sweeps` red-black SOR sweeps on the systems of kernels/variational.cu.
 // In:  system (N, 6, height, pitch), flow (N, 2, height, pitch); float32, pitch a multiple of 4.
+//      From `width` to the next multiple of 4, a row holds zeros.
 // Out: out, like flow and not aliasing it.
 // A block keeps a tile in registers, 4x4 pixels a thread, and trades only the threads' rims through shared memory.
 // Tiles overlap by twice `halo` >= 2 sweeps, which is even, so the result is that of sweeping the whole image.
 // Launch: a block of lanes x groups threads per tile, `across` tiles in a row, grid y = N; 160 MOST_THREADS bytes of shared
 // memory. methods/tiling.py chooses the shape. CPU twin: devices/cpu/relaxation.py.
-// nvrtc: --prec-div=false
+// nvrtc: --use_fast_math
 #include "common.cuh"
 
 constexpr int MOST_THREADS = 384;
@@ -16,45 +17,45 @@ __device__ __forceinline__ constexpr int rim(int row, int column) {
     return MOST_THREADS * (row == 0 ? column : row == 3 ? 4 + column : 6 + 2 * row + (column == 3));
 }
 
-// Four pixels of a row, of which the first `count` exist. The others read as 0.
-__device__ __forceinline__ void load_four(const float* __restrict__ from, int count, float (&to)[4]) {
-    const float4 four = count > 0 ? *reinterpret_cast<const float4*>(from) : make_float4(0.f, 0.f, 0.f, 0.f);
-    to[0] = four.x, to[1] = count > 1 ? four.y : 0.f, to[2] = count > 2 ? four.z : 0.f, to[3] = count > 3 ? four.w : 0.f;
+__device__ __forceinline__ void load_four(const float* __restrict__ array, unsigned at, float (&to)[4]) {
+    const float4 four = *reinterpret_cast<const float4*>(array + at);
+    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) relax(
     const float* __restrict__ system, const float* __restrict__ flow, float* __restrict__ out, int width, int height,
     int pitch, int sweeps, float omega, int halo, int lanes, int groups, int across)
 {
-    const int t = threadIdx.x, lane = t % lanes, group = t / lanes, area = height * pitch;
+    const int t = threadIdx.x, group = threadIdx.x / lanes, lane = t - group * lanes, area = height * pitch;
     const int left = blockIdx.x % across * (4 * lanes - 2 * halo), top = blockIdx.x / across * (4 * groups - 2 * halo);
     const int x = left + 4 * lane, y = top + 4 * group;
-    system += (size_t)blockIdx.y * 6 * area + y * pitch + x;
-    flow += (size_t)blockIdx.y * 2 * area + y * pitch + x;
+    system += (size_t)blockIdx.y * 6 * area, flow += (size_t)blockIdx.y * 2 * area;
     float2* const own = shared_memory<float2>() + t;
     // The couplings of u and v do not fit the registers: [colour][upper or lower half][thread], four pixels each.
     float4* const couplings = reinterpret_cast<float4*>(shared_memory<float2>() + RIM * MOST_THREADS) + t;
 
+    // Pixels outside the image load those at its edge, to save branches. They have no link to a pixel inside.
     float u[4][4], v[4][4], b1[4][4], b2[4][4], gain_u[4][4], gain_v[4][4], link_x[4][5], link_y[5][4];
-    const auto count = [&](int row) { return y + row >= 0 && y + row < height ? width - x : 0; };
+    const auto at = [&](int plane, int row) -> unsigned {
+        return plane * area + min(max(y + row, 0), height - 1) * pitch + min(x, (width - 1) & ~3);
+    };
     {
         float phi[6][4], a12[4][4];
 #pragma unroll
-        for (int r = -1; r < 5; ++r) load_four(system + 5 * area + r * pitch, count(r), phi[r + 1]);
+        for (int r = -1; r < 5; ++r) load_four(system, at(5, r), phi[r + 1]);
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-            load_four(system + r * pitch, count(r), gain_u[r]), load_four(system + 2 * area + r * pitch, count(r), gain_v[r]);
-            load_four(system + area + r * pitch, count(r), a12[r]);
-            const float* const line = system + 5 * area + r * pitch;
-            link_x[r][0] = x > 0 && count(r) > 0 ? .5f * (line[-1] + phi[r + 1][0]) : 0.f;
-            link_x[r][4] = count(r) > 4 ? .5f * (line[4] + phi[r + 1][3]) : 0.f;
+            load_four(system, at(0, r), gain_u[r]), load_four(system, at(1, r), a12[r]), load_four(system, at(2, r), gain_v[r]);
+            const float* const line = system + at(5, r);
+            link_x[r][0] = x > 0 && x < width ? .5f * (line[-1] + phi[r + 1][0]) : 0.f;
+            link_x[r][4] = x + 4 < width ? .5f * (line[4] + phi[r + 1][3]) : 0.f;
 #pragma unroll
-            for (int c = 1; c < 4; ++c) link_x[r][c] = count(r) > c ? .5f * (phi[r + 1][c - 1] + phi[r + 1][c]) : 0.f;
+            for (int c = 1; c < 4; ++c) link_x[r][c] = (x + c < width ? .5f : 0.f) * (phi[r + 1][c - 1] + phi[r + 1][c]);
         }
 #pragma unroll
         for (int r = 0; r < 5; ++r)
 #pragma unroll
-            for (int c = 0; c < 4; ++c) link_y[r][c] = y + r > 0 && y + r < height ? .5f * (phi[r][c] + phi[r + 1][c]) : 0.f;
+            for (int c = 0; c < 4; ++c) link_y[r][c] = (y + r > 0 && y + r < height ? .5f : 0.f) * (phi[r][c] + phi[r + 1][c]);
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
             const int colour = k / 2, r = k % 2 * 2;
@@ -63,17 +64,19 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) relax(
     }
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-        load_four(flow + r * pitch, count(r), u[r]), load_four(flow + area + r * pitch, count(r), v[r]);
-        load_four(system + 3 * area + r * pitch, count(r), b1[r]), load_four(system + 4 * area + r * pitch, count(r), b2[r]);
+        load_four(flow, at(0, r), u[r]), load_four(flow, at(1, r), v[r]);
+        load_four(system, at(3, r), b1[r]), load_four(system, at(4, r), b2[r]);
     }
 #pragma unroll
-    for (int r = 0; r < 4; ++r)
+    for (int r = 0; r < 4; ++r) {
+        const float damping = y + r < height && x < width ? 1e-20f : 1e30f;  // keeps the pixels outside finite
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-            const float links = link_x[r][c] + link_x[r][c + 1] + link_y[r][c] + link_y[r + 1][c] + 1e-20f;
+            const float links = link_x[r][c] + link_x[r][c + 1] + link_y[r][c] + link_y[r + 1][c] + damping;
             gain_u[r][c] = __fdividef(omega, gain_u[r][c] + links), gain_v[r][c] = __fdividef(omega, gain_v[r][c] + links);
             if ((r + c) % 2 && (r % 3 == 0 || c % 3 == 0)) own[rim(r, c)] = make_float2(u[r][c], v[r][c]);
         }
+    }
 
     // At the tile's edge a thread reads itself: any finite value serves, as the link is 0 or the pixel is in the halo.
     const float2* const west = own - (lane > 0), * const east = own + (lane + 1 < lanes);
@@ -104,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) relax(
             }
         }
 
-    const int from_x = left ? left + halo : 0, to_x = left + 4 * lanes >= width ? width : left + 4 * lanes - halo;
+    const int from_x = left ? left + halo : 0, to_x = left + 4 * lanes >= width ? (width + 3) & ~3 : left + 4 * lanes - halo;
     const int from_y = top ? top + halo : 0, to_y = top + 4 * groups >= height ? height : top + 4 * groups - halo;
     out += (size_t)blockIdx.y * 2 * area + y * pitch + x;
 #pragma unroll

@@ -1,6 +1,6 @@
 // The linear systems of the variational solver; kernels/relaxation.cu solves them.
 // Arrays are (N, channels, height, pitch) float32 unless noted. CPU twins: devices/cpu/variational.py.
-// nvrtc: --prec-div=false --prec-sqrt=false
+// nvrtc: --use_fast_math
 #include "common.cuh"
 
 constexpr float EPSILON_SQUARED = 1e-6f, ZETA_SQUARED = .01f;
@@ -127,9 +127,13 @@ extern "C" __global__ void weigh(
     float* __restrict__ system, int width, int height, int pitch)
 {
     const int at = thread_number(), x = at % pitch, y = at / pitch, area = height * pitch;
-    if (x >= width || y >= height) return;
+    if (y >= height) return;
     const size_t plane = (size_t)blockIdx.y * area;
     tensors += 12 * plane + at, base += 2 * plane + at, flow += 2 * plane + at, system += 6 * plane + at;
+    if (x >= width) {
+        for (int k = 0; k < 6; ++k) system[k * area] = 0.f;
+        return;
+    }
     const float u = flow[0], v = flow[area], u0 = base[0], v0 = base[area], du = u - u0, dv = v - v0;
     float a11 = 0.f, a12 = 0.f, a22 = 0.f, b1 = 0.f, b2 = 0.f;
 #pragma unroll

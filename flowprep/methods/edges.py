@@ -30,12 +30,12 @@ class Lab:
 
 
 def gradient_edges(filters: Filters, lab: Array) -> Array:
-    """(N, H, W): the squared colour gradient, relative to each frame's 99th percentile."""
+    """(N, H, W): the squared colour gradient, relative to half of each frame's 99th percentile."""
     xp, (dx, dy) = filters.device.xp, filters.gradient(filters.blur(lab, 1.5))
     squares = add_channels(dx * dx + dy * dy)
     ranked = xp.sort(squares[:, ::2, ::2].reshape(len(lab), -1), axis=1)  # smooth enough for every second pixel
     strong = xp.maximum(ranked[:, ranked.shape[1] * 99 // 100], _LEAST_STRONG_EDGE**2)
-    return xp.minimum(squares / strong[:, None, None], 1.0)
+    return xp.minimum(squares * (2.0 / strong)[:, None, None], 1.0)
 
 
 class StructuredEdges:

@@ -6,7 +6,7 @@ from flowprep.devices import Array, Device
 from flowprep.methods.matches import Grid, Matches
 from flowprep.methods.planes import round_up
 
-_VOTERS, _AGREEMENT_PX, _LEAST_SHARE = 25, 5.0, 0.2
+_VOTERS, _AGREEMENT_PX, _LEAST_SHARE = 25, 5.0, 0.5
 _RIDGE = 0.01
 _LINKS_PER_POINT = 12  # kernels/geodesic.cu says why
 

@@ -26,7 +26,7 @@ class Ldof(Method):
     presets: ClassVar[dict[str, Any]] = {
         "deep": LdofParams(
             sigma=0.8, alpha=30, colour_weight=1, gradient_weight=5, normalised=False, beta=300,
-            eta=0.95, warps=1, steps=5, sweeps=25, omega=1.6,
+            eta=0.9, warps=1, steps=5, sweeps=10, omega=1.85,
         )
     }  # fmt: skip
     colour = True

@@ -18,6 +18,7 @@ from flowprep.devices.cpu.lanes import (
     minimum,
     splat,
     store,
+    total,
 )
 
 BINS, FAR = 15, float(1 << 23)
@@ -25,11 +26,13 @@ BINS, FAR = 15, float(1 << 23)
 
 @jit
 def _to_planes(cells: np.ndarray) -> tuple[np.ndarray, int]:
-    """Float32 (row, bin, column) with a vector of zeros before each line, flat; and the length of a line."""
+    """(row, bin, column) with zeros before and after each line, flat; and the length of a line.
+
+    They stay bytes, so that a search window fits the second-level cache.
+    """
     height, width, _ = cells.shape
-    line = (-(-width // LANES) + 2 | 1) * LANES  # an odd number of cache lines, so that bins fall in different sets
-    memory, block = np.zeros(height * BINS * line + 3 * LANES, np.float32), np.empty(LANES * LANES, np.float32)
-    planes = memory[(64 - np.intp(memory.ctypes.data) % 64) // 4 :]
+    line = (-(-width // LANES) + 2) * LANES
+    planes, block = np.zeros(height * BINS * line + LANES, np.uint8), np.empty(LANES * LANES, np.float32)
     for y in range(height):
         for start in range(0, width, LANES):
             x = min(start, width - LANES)
@@ -128,11 +131,17 @@ def scan(
 
 @jit
 def _describe(cells: np.ndarray, x: int, y: int, line: int, descriptor: np.ndarray, offsets: np.ndarray) -> None:
-    """Copy a pixel's nine cells, the diagonal first, and note how far each lies from the first in the planes."""
-    for n in range(9):
-        down, across = 4 * (n * 4 % 9 // 3), 4 * (n * 4 % 3)
-        store(descriptor, n * LANES, load(cells, ((y + down) * cells.shape[1] + x + across) * LANES))
-        offsets[n] = down * BINS * line + across
+    """Copy a pixel's nine cells and note where each lies in the planes. The strongest come first: they tell most."""
+    strengths = descriptor[9 * LANES :]
+    for k in range(9):
+        cell = load(cells, ((y + k // 3 * 4) * cells.shape[1] + x + k % 3 * 4) * LANES)
+        strengths[k] = total(cell * cell)
+    for k in range(9):
+        rank = 0
+        for other in range(9):
+            rank += strengths[other] > strengths[k] or (strengths[other] == strengths[k] and other < k)
+        store(descriptor, rank * LANES, load(cells, ((y + k // 3 * 4) * cells.shape[1] + x + k % 3 * 4) * LANES))
+        offsets[rank] = k // 3 * 4 * BINS * line + k % 3 * 4
 
 
 @jit
@@ -153,7 +162,7 @@ def _least(
         reach = hole[2] if abs(y - hole[1]) <= hole[2] else -1
         for x in range(left if right - left < LANES else left // LANES * LANES, right + 1, LANES):
             at = y * BINS * line + LANES + x
-            distances, n = _cell_distances(cell, planes, at, line), 1
+            distances, n = _cell_distances(cell, planes, at + offsets[0], line), 1
             while n < 9 and any_less(distances, bound):
                 distances = distances + _cell_distances(_cell(descriptor, n * LANES), planes, at + offsets[n], line)
                 n += 1
