@@ -1,5 +1,7 @@
 """The solvers alone, and through `optical_flow` and `correct`. Rates are pairs a second."""
 
+from functools import partial
+
 import cv2
 import numpy as np
 
@@ -36,6 +38,22 @@ def standard(setup: Setup) -> None:
             print(f"{device.description}, {preset}, {len(strides)} strides: {rate}{ratio if strides == [1] else ''}")
 
 
+def accuracy(setup: Setup) -> None:
+    """Mean end-point error in px. The pans are of each clip's first frame, by (d, d / 2); the median clip counts."""
+    views = [read_video(clip, Geometry((440, 330)), View(resize="bilinear"), stop=1)[0] for clip in setup.clips]
+    for preset in ("deep", "denseflow"):
+        solve = partial(flowprep.optical_flow, preset=preset, device=setup.device)
+        for path in sorted(setup.clips[0].parents[1].glob("*.npz")):
+            arrays = np.load(path)
+            names = [key.removesuffix("frames") for key in arrays if key.endswith("/frames")]
+            errors = [np.nanmean(np.hypot(*(solve(arrays[f"{n}frames"])[0] - arrays[f"{n}flow"]))) for n in names]
+            print(f"{preset}, {path.stem}: {np.mean(errors):.3f}")
+        for dx, dy in ((20, 10), (40, 20), (60, 30)):
+            flows = [solve(np.stack([v[70:326, 100:], v[70 - dy : 326 - dy, 100 - dx : -dx]]))[0] for v in views]
+            errors = [np.hypot(u - dx, v - dy)[:-dy, :-dx].mean() for u, v in flows]
+            print(f"{preset}, pan of {dx} px: {np.median(errors):.2f}")
+
+
 def sizes(setup: Setup) -> None:
     device = get_device(setup.device, threads=1)
     for width, height in SIZES:
@@ -65,4 +83,4 @@ def interfaces(setup: Setup) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [standard, sizes, interfaces])
+    main(__doc__, [accuracy, standard, sizes, interfaces])
