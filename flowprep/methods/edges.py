@@ -14,6 +14,7 @@ _SRGB = np.arange(256) / 255
 _LINEAR = np.where(_SRGB > 0.04045, ((_SRGB + 0.055) / 1.055) ** 2.4, _SRGB / 12.92).astype(np.float32)
 _TO_XYZ = ((0.433953, 0.376219, 0.189828), (0.212671, 0.715160, 0.072169), (0.017758, 0.109477, 0.872765))  # ÷ D65
 _LEAST_STRONG_EDGE = 5.0
+_FOREST_ARRAYS = ("childs", "featureIds", "thresholds", "edgeBoundaries", "edgeBins")
 
 
 class Lab:
@@ -38,17 +39,28 @@ def gradient_edges(filters: Filters, lab: Array) -> Array:
     return xp.minimum(squares * (2.0 / strong)[:, None, None], 1.0)
 
 
+def _is_forest(path: str) -> bool:
+    """OpenCV's loader ends the process on a well-formed file that holds something else."""
+    model = cv2.FileStorage()
+    try:
+        if not (os.path.isfile(path) and model.open(path, cv2.FILE_STORAGE_READ)):
+            return False
+        trees = model.getNode("options").getNode("numberOfTrees").real()
+        return trees >= 1 and all(model.getNode(name).size() for name in _FOREST_ARRAYS)
+    except cv2.error:
+        return False
+
+
 class StructuredEdges:
     """The trained detector of Dollár and Zitnick, from OpenCV's contrib modules. It runs on the CPU."""
 
     def __init__(self, path: str, device: Device) -> None:
         if not hasattr(cv2, "ximgproc"):
             raise FlowprepError("edge_model needs OpenCV's contrib modules; install opencv-contrib-python-headless")
-        self.device, self.lock = device, threading.Lock()
-        try:
-            self.detector = cv2.ximgproc.createStructuredEdgeDetection(os.path.expanduser(path))
-        except cv2.error:
-            raise FlowprepError(f"edge_model {path!r} cannot be read as a structured edge model") from None
+        self.device, self.lock, file = device, threading.Lock(), os.path.expanduser(path)
+        if not _is_forest(file):
+            raise FlowprepError(f"edge_model {path!r} cannot be read as a structured edge model, such as model.yml.gz")
+        self.detector = cv2.ximgproc.createStructuredEdgeDetection(file)
 
     def __call__(self, frames: Array) -> Array:
         with self.lock:
