@@ -38,6 +38,7 @@ class ExportReport:
 
 class _Item(NamedTuple):
     sample: Sample
+    name: str
     fields: range
     pixels: int
 
@@ -74,21 +75,19 @@ def export(
     items = list(_items(opened, writer, flow_of, rgb, force))
     if not items:
         raise FlowprepError(f"{opened.path} has no sample that is long enough for stride {stride}")
-    spans = [f"_{fields.start:05d}-{fields.stop + stride:05d}" if sample.span else "" for sample, fields, _ in items]
-    names = output_names([item.sample.video for item in items], spans)
-    lists = list_files(((i.sample, name, len(i.fields)) for i, name in zip(items, names)), opened.annotations)
+    lists = list_files(((item.sample, item.name, len(item.fields)) for item in items), opened.annotations)
     key = flow_of(opened[items[0].sample.video]).key
     claim(folder, {"store": str(opened.path), "format": format, **key._asdict(), **asdict(writer)}, lists)
 
-    def write(unit: tuple[_Item, str, slice]) -> tuple[int, int, int]:
-        (sample, fields, _), name, part = unit
+    def write(unit: tuple[_Item, slice]) -> tuple[int, int, int]:
+        (sample, name, fields, _), part = unit
         video, target = opened[sample.video], f"{folder}/{name}"
         if rgb:
             stop = part.stop + (stride if part.stop == len(fields) else 0)
             writer.write_frames(target, video.rgb(), range(fields.start + part.start, fields.start + stop), part.start)
         return len(fields[part]), *writer.write_flow(target, flow_of(video), fields[part], part.start)
 
-    units = ((item, name, part) for item, name in zip(items, names) for part in _parts(item, writer))
+    units = ((item, part) for item in items for part in _parts(item, writer))
     total, done, clipped, values = sum(len(item.fields) for item in items), 0, 0, 0
     with ThreadPool(threads) as pool:
         for counts in pool.imap_unordered(write, units):
@@ -125,16 +124,19 @@ def _items(
     store: Store, writer: Format, flow_of: Callable[[Video], FlowStack], rgb: bool, force: bool
 ) -> Iterator[_Item]:
     """The samples that are long enough. Raises FlowprepError if one cannot be exported."""
-    for sample in store.samples:
+    samples = store.samples
+    ranges = [store[sample.video].frame_range(sample.span) for sample in samples]
+    # Short samples are named too, so that a sample has the same name at every stride.
+    endings = [f"_{each.start:05d}-{each.stop:05d}" if sample.span else "" for sample, each in zip(samples, ranges)]
+    for sample, frames, name in zip(samples, ranges, output_names([sample.video for sample in samples], endings)):
         video = store[sample.video]
-        frames = video.frame_range(sample.span)
         if len(frames) - writer.stride >= writer.fewest_fields:
             flow_of(video)
             if rgb:
                 video.rgb()
             if not force and (reason := writer.unfit(video)):
                 raise FlowprepError(f"{reason}, or export anyway with --force")
-            yield _Item(sample, frames[: -writer.stride], video.width * video.height)
+            yield _Item(sample, name, frames[: -writer.stride], video.width * video.height)
 
 
 def _parts(item: _Item, writer: Format) -> list[slice]:

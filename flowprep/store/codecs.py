@@ -1,5 +1,6 @@
 """How one field or frame becomes bytes, and back. Everything here releases the GIL for its heavy part."""
 
+import math
 import struct
 
 import cv2
@@ -45,8 +46,10 @@ def decode_field(codec: str, data: bytes, step: float, height: int, width: int, 
     """Write the cropped field to `out`, (2, rows, columns) float32, in pixels."""
     if codec == "exact":
         raw = np.frombuffer(_inflate(data, 4 * height * width), np.uint8)
-        planes = raw.reshape(2, 2, height, width)[:, :, *crop]
-        np.multiply(_unshuffle(planes[0], planes[1]), np.float32(step), out=out)
+        if raw.size != 4 * height * width:
+            raise DamagedStoreError("a field has the wrong size")
+        for low, high, component in zip(*raw.reshape(2, 2, height, width)[:, :, *crop], out):
+            _join_bytes(low, high, step, component)
         return
     payload = _unsealed(data)
     ranges = _RANGES.unpack_from(payload)
@@ -95,6 +98,16 @@ def _unshuffle(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     for component in range(2):
         cv2.merge([low[component], high[component]], dst=steps[component])
     return steps.view("<i2")[..., 0]
+
+
+def _join_bytes(low: np.ndarray, high: np.ndarray, step: float, out: np.ndarray) -> None:
+    """The float32 product of `step` and the int16 values with these bytes, in one pass if `step` is a power of two."""
+    fraction, exponent = math.frexp(step)
+    unit = math.ldexp(1, exponent - 1)
+    centred = (low ^ np.uint8(128)).view(np.int8)  # low - 128: OpenCV wants both planes signed
+    cv2.addWeighted(centred, unit, high.view(np.int8), 256 * unit, 128 * unit, dst=out, dtype=cv2.CV_32F)
+    if fraction != 0.5:
+        out *= np.float32(2 * fraction)
 
 
 def _to_jpeg(image: np.ndarray, quality: int) -> bytes:
