@@ -59,9 +59,12 @@ def command(
 
     resizing = Resizing(new_width=width, new_height=height, new_short=short)
     options, verbose = Options(algorithm.lower(), step, bound, save_type.lower(), resizing), rest.pop("verbose")
-    with ProgressBar() as bar:
-        if not verbose:
-            bar.progress = lambda *counts: None  # type: ignore[method-assign,assignment]
+
+    class MessagesOnly(ProgressBar):
+        def progress(self, videos: float, total_videos: int, pairs: int, total_pairs: int) -> None:
+            pass
+
+    with ProgressBar() if verbose else MessagesOnly() as bar:
         report = denseflow(options=options, observer=bar, **rest)
     echo_report(report)
     return 1 if report.failures else 0
