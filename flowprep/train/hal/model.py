@@ -47,6 +47,14 @@ def sketched_targets(flow_features: Tensor, width: int, power_norm: str, seed: i
     return torch.stack([CountSketch(x.shape[1], width, seed + n)(x) for n, x in enumerate(normalised, 1)], dim=1)
 
 
+def _faint_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A layer with small first weights: at HAL's low rate, training could not undo large ones."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=0.003)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 class Hal(nn.Module):
     """Takes (N, channels, steps) RGB features. It has `flows` streams with a target, and the HAF stream."""
 
@@ -57,13 +65,13 @@ class Hal(nn.Module):
 
         def stream() -> nn.Module:  # a convolution that spans all steps is a linear layer over them
             hidden = [nn.Linear(channels * steps, _HIDDEN), nn.ReLU()] if steps > 1 else []
-            return nn.Sequential(*hidden, nn.Linear(_HIDDEN if hidden else channels, width))
+            return nn.Sequential(*hidden, _faint_linear(_HIDDEN if hidden else channels, width))
 
         self.haf, self.flows = stream(), nn.ModuleList(stream() for _ in range(flows))
         joined = (flows + 1) * width
         sketch = CountSketch(joined, _MOST_JOINED, seed) if joined > _MOST_JOINED else nn.Identity()
         joined = min(joined, _MOST_JOINED)
-        self.prednet = nn.Sequential(sketch, nn.BatchNorm1d(joined), nn.Linear(joined, classes))
+        self.prednet = nn.Sequential(sketch, nn.BatchNorm1d(joined), _faint_linear(joined, classes))
 
     def hallucinate(self, features: Tensor) -> Tensor:
         """(N, flows, width)."""

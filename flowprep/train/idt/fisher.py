@@ -13,6 +13,7 @@ from sklearn.mixture import GaussianMixture
 from flowprep.train.idt.descriptors import PARTS
 
 _ROWS_AT_ONCE = 4096
+_WIDENING = 0.03  # of the data's mean variance
 
 
 class Mixture(NamedTuple):
@@ -49,8 +50,10 @@ def fit_vocabulary(descriptors: np.ndarray, gaussians: int, seed: int) -> Vocabu
     for name, columns in PARTS.items():
         part = descriptors[:, columns].astype(np.float64)
         pca = PCA(part.shape[1] // 2, svd_solver="covariance_eigh").fit(part)
+        # A Gaussian that fits one class exactly has no mean gradient for it. A wider one tells how much it is used.
+        widening = _WIDENING * pca.explained_variance_.mean() + 1e-6
         mixture = GaussianMixture(
-            gaussians, covariance_type="diag", tol=1e-2, init_params="k-means++", random_state=seed
+            gaussians, covariance_type="diag", tol=1e-2, reg_covar=widening, init_params="k-means++", random_state=seed
         )
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough fit encodes as well
             mixture.fit(pca.transform(part))

@@ -22,7 +22,6 @@ from flowprep.train.workspace import Workspace
 BOUND_PX = 20.0
 Network = I3d | TemporalNet
 _LEAST_SHORT_SIDE_PX = 48  # CNN-M pools anything smaller down to nothing
-_LEAST_STEPS = 400
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,16 @@ class Recipe:
         return replace(cls(**stored), schedule=Schedule(**stored["schedule"]))
 
 
-# Each with the epochs that it trains for, if those take fewer steps than its schedule has.
+# Each with its epochs and its least steps. Its schedule has the most steps.
 _PRESETS = {
-    ("two-stream", "full"): (Recipe("two-stream", 1, 10, 256, 0.9, Schedule(80_000, 256, "sgd", 1e-2)), 2000),
-    ("two-stream", "small"): (Recipe("two-stream", 4, 10, 128, 0.5, Schedule(80_000, 32, "adam", 1e-3, 0.05)), 200),
-    ("i3d", "full"): (Recipe("i3d", 1, 64, 256, 0.5, Schedule(110_000, 8, "sgd", 1e-2, 1e-7)), 100),
-    ("i3d", "small"): (Recipe("i3d", 4, 16, 128, 0.5, Schedule(80_000, 32, "adam", 2e-3, 0.05)), 100),
+    ("two-stream", "full"): (Recipe("two-stream", 1, 10, 256, 0.9, Schedule(80_000, 256, "sgd", 1e-2)), 2000, 2000),
+    ("two-stream", "small"): (
+        Recipe("two-stream", 4, 10, 128, 0.5, Schedule(80_000, 32, "adam", 1e-3, 0.05)),
+        200,
+        1000,
+    ),
+    ("i3d", "full"): (Recipe("i3d", 1, 64, 256, 0.5, Schedule(110_000, 8, "sgd", 1e-2, 1e-7)), 100, 1000),
+    ("i3d", "small"): (Recipe("i3d", 4, 16, 128, 0.5, Schedule(80_000, 32, "adam", 2e-3, 0.05)), 100, 300),
 }
 
 
@@ -77,10 +80,10 @@ class NetworkOptions:
             raise FlowprepError(f"there is no {self.model_size} {self.network}; use full or small, two-stream or i3d")
         if self.weights and self.network != "i3d":
             raise FlowprepError("--weights is an I3D checkpoint; leave it out, or use the i3d network")
-        recipe, epochs = _PRESETS[self.network, self.model_size]
+        recipe, epochs, least_steps = _PRESETS[self.network, self.model_size]
         videos = [store[sample.video] for sample in training]
         batch = self.batch or recipe.schedule.batch
-        steps = self.steps or min(recipe.schedule.steps, max(_LEAST_STEPS, math.ceil(epochs * len(videos) / batch)))
+        steps = self.steps or min(recipe.schedule.steps, max(least_steps, math.ceil(epochs * len(videos) / batch)))
         rate = self.rate or recipe.schedule.rate / (10 if self.weights else 1)
         if self.model_size == "small":  # enlarging frames would cost time and show nothing more
             stored = max(min(video.width, video.height) for video in videos)

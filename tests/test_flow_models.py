@@ -1,0 +1,230 @@
+"""`flowprep train two-stream`, `i3d` and `idt`, their RGB features and the protocols, from the command line."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import average_precision_score
+
+from flowprep.errors import FlowprepError
+from flowprep.store import Annotations, Sample, Span
+from flowprep.train import backbone
+from flowprep.train.footage import Footage
+from flowprep.train.metrics import mean_average_precision, summarise
+from flowprep.train.rgb import RgbSource, footage_features
+from flowprep.train.runs import load_run
+from flowprep.train.splits import make_protocol
+from flowprep.train.workspace import open_workspace
+from tests.support import extract_here, run_cli, write_lossless
+from tests.training_support import (
+    CLASSES,
+    annotate,
+    make_store,
+    moving_patch,
+    predict,
+    train,
+    with_labels,
+    write_backbone,
+    write_clips,
+    write_features,
+)
+
+OPTIONS = {
+    "two-stream": ("--no-rgb", "--no-flip", "--steps", 40, "--batch", 8),
+    "i3d": ("--no-flip", "--steps", 60, "--batch", 6),
+    "idt": (),
+}
+HASTY = ("--steps", 2, "--batch", 2)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("patches")
+    make_store(root / "videos", root / "store", write_clips(root / "videos"), strides=[1])
+    return root
+
+
+@pytest.fixture
+def copy(root, tmp_path):
+    """A store whose annotations a test may change."""
+    shutil.copytree(root / "store", tmp_path / "store", ignore=shutil.ignore_patterns("features"))
+    return open_workspace(tmp_path / "store", tmp_path / "run").store
+
+
+@pytest.mark.parametrize("model", OPTIONS)
+def test_models_tell_left_from_right_by_the_flow_alone(root, tmp_path, monkeypatch, model):
+    metrics = train(model, root / "store", tmp_path, *OPTIONS[model])
+    assert metrics["accuracy"] > 0.9 and len(metrics["predictions"]) == 12
+
+    tested = [(each["video"], each["predicted"], each["score"]) for each in metrics["predictions"][3:9]]
+    for video, label, score in tested[2:4]:  # predict solves the flow anew, and the store's was rounded
+        assert predict(tmp_path, root / "videos" / video)[label] == pytest.approx(score, abs=0.05)
+
+    solve = Footage.flow
+    monkeypatch.setattr(Footage, "flow", lambda *arguments: (0 * flow for flow in solve(*arguments)))
+    right = [next(iter(predict(tmp_path, root / "videos" / video))) in video for video, *_ in tested]
+    assert np.mean(right) == 0.5
+
+
+def test_two_stream_reports_each_stream_and_gamma_and_predicts_from_a_features_file(root, copy, tmp_path):
+    run, features = tmp_path / "run", write_features(tmp_path / "rgb.npz", copy.samples, (12, 3))
+    metrics = train("two-stream", copy.path, run, "--gamma", "1,5", "--features", features, *HASTY)
+    results = {(each["stream"], each.get("gamma")): each for each in metrics["results"]}
+    assert list(results) == [("rgb", None), ("temporal", 1), ("fused", 1), ("temporal", 5), ("fused", 5)]
+    assert results["rgb", None]["accuracy"] == 1 and metrics["main"] == results["fused", 1]["name"]
+    assert results["fused", 5]["change"] == results["fused", 5]["accuracy"] - results["fused", 1]["accuracy"]
+    assert "temporal, corrected flow (γ = 5)" in (run / "report.html").read_text()
+
+    first = metrics["predictions"][0]
+    given = predict(run, root / "videos" / first["video"], "--features", features)
+    assert given[first["predicted"]] == pytest.approx(first["score"], abs=0.02)
+    with pytest.raises(FlowprepError, match="give this video's with --features"):
+        predict(run, root / "videos" / first["video"])
+
+    def networks(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("arrays/two-stream-*")}
+
+    train("two-stream", copy.path, tmp_path / "alone", "--gamma", 5, "--no-rgb", *HASTY, "--workers", 2)
+    assert len(networks(run)) == 2 and networks(tmp_path / "alone").items() < networks(run).items()  # the same seeds
+
+
+def test_a_rerun_trains_only_what_changed(copy, tmp_path):
+    def files():
+        train("two-stream", copy.path, tmp_path / "run", "--no-rgb", *HASTY)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/arrays/two-stream-*")}
+
+    first = files()
+    assert files() == first
+    annotate(copy.path, with_labels(copy.samples, [(1 - each.labels[0],) for each in copy.samples]))
+    assert len(files()) == 2
+
+
+@pytest.mark.parametrize("model", OPTIONS)
+def test_multi_label_samples_with_spans_are_reported_by_map(root, copy, tmp_path, model):
+    samples = with_labels(copy.samples, [each.labels + (2,) * (n % 2) for n, each in enumerate(copy.samples)])
+    samples = [replace(each, span=Span(1, 2 if n in (0, 7) else 19, "frames")) for n, each in enumerate(samples)]
+    annotate(copy.path, samples, [*CLASSES, "odd"], multi_label=True)
+    metrics = train(model, copy.path, tmp_path / "run", *OPTIONS[model], *(HASTY if OPTIONS[model] else ()))
+    assert metrics["metric"] == "map" and 0 < metrics["map"] <= 1
+    assert sum(predict(tmp_path / "run", root / "videos/left/07.mkv").values()) != pytest.approx(1, abs=1e-4)
+
+
+@given(st.integers(0, 1000), st.integers(2, 30), st.sampled_from([1, 6]))
+def test_map_equals_scikit_learns(seed, samples, decimals):
+    random = np.random.default_rng(seed)
+    scores, targets = random.random((samples, 5)).round(decimals), random.random((samples, 5)) < 0.3
+    targets[0, :2], targets[:, 4] = True, False
+    present = targets.any(axis=0)
+    expected = average_precision_score(targets[:, present], scores[:, present])
+    assert mean_average_precision(scores, targets) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "names", "metric"),
+    [("hmdb51", "1 2 3", "accuracy"), ("yup", "static moving mixed", "accuracy"), ("mpii", "1 2 3 4 5 6 7", "map")],
+)
+def test_protocols_average_their_splits_equally(dataset, names, metric):
+    names = names.split()  # split k tests 2(k + 1) samples, and gets exactly one of them wrong
+    roles = [{name: "test" if n < 2 * (k + 1) else "train" for k, name in enumerate(names)} for n in range(20)]
+    annotations = Annotations(CLASSES, [Sample(f"{n}", (n % 2,), splits=roles[n]) for n in range(20)], dataset)
+    protocol = make_protocol(annotations)
+    scores = [protocol.targets[split.test].astype(float) for split in protocol.splits]
+    for each in scores:
+        each[0] = 2 * each[0, ::-1]
+    summary = summarise(protocol, scores)
+    assert summary["metric"] == metric and [each["name"] for each in summary["splits"]] == names
+    assert summary["accuracy"] == pytest.approx(np.mean([1 - 1 / (2 * k + 2) for k in range(len(names))]))
+    maps = [average_precision_score(protocol.targets[s.test], each) for s, each in zip(protocol.splits, scores)]
+    assert summary["map"] == pytest.approx(np.mean(maps))
+    assert summary.get("accuracy_static_and_moving") == (0.625 if dataset == "yup" else None)
+
+
+def test_splits_that_ran_apart_are_joined_without_training_again(copy, tmp_path):
+    options = ("--no-rgb", "--folds", 2, *HASTY)
+    apart = [train("two-stream", copy.path, tmp_path / n, *options, "--split", n) for n in "12"]
+    shutil.copytree(tmp_path / "2/arrays", tmp_path / "1/arrays", dirs_exist_ok=True)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("1/arrays/*")}
+    joined = train("two-stream", copy.path, tmp_path / "1", *options, "--overwrite")
+    assert joined["splits"] == apart[0]["splits"] + apart[1]["splits"]
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("1/arrays/*")} == before
+
+
+@pytest.mark.parametrize(("kind", "channels"), [("dinov2", 32), ("xclip", 16)])
+def test_rgb_features_are_cached_in_the_store_and_match_those_of_predict(
+    root, copy, tmp_path, monkeypatch, kind, channels
+):
+    folder = write_backbone(tmp_path / kind, kind)
+    train("two-stream", copy.path, tmp_path / "run", "--backbone", folder, *HASTY)
+    fresh = footage_features(Footage(load_run(tmp_path / "run"), root / "videos" / copy.samples[5].video))
+    monkeypatch.setattr(backbone, "Backbone", None)
+    stored = RgbSource(str(folder)).load(open_workspace(copy.path, tmp_path / "other"))
+    assert stored.shape == (24, channels, 1)
+    assert np.linalg.norm(stored - fresh, axis=(1, 2)).argmin() == 5  # not equal: stored frames are JPEG
+
+
+def test_a_features_file_may_be_safetensors_with_spans_and_spare_axes(copy, tmp_path):
+    annotate(copy.path, [replace(each, span=Span(0.04, 1, "seconds")) for each in copy.samples])
+    arrays = {f"{key}@0.04-1": np.full((1, 4, 7, 1, 1), n, np.float16) for n, key in enumerate(copy.videos)}
+    safetensors.numpy.save_file(arrays, tmp_path / "rgb.safetensors")
+    features = RgbSource(features=tmp_path / "rgb.safetensors").load(open_workspace(copy.path, tmp_path / "run"))
+    assert features.shape == (24, 4, 7) and features[:, 0, 0].tolist() == list(range(24))
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        (None, "lacks 1 of 24 samples, such as 'left/00.mkv'"),
+        (np.zeros(5), "pool them to one shape"),
+        (np.zeros((2, 3, 4)), r"give \(channels,\)"),
+        (np.full(4, np.nan), "not finite"),
+        (np.array([{}]), "one numeric array per video"),
+    ],
+)
+def test_a_faulty_features_file_is_refused_before_a_run_is_made(copy, tmp_path, first, message):
+    arrays = dict.fromkeys(copy.videos, np.zeros(4)) | {"left/00.mkv": first}
+    np.savez(tmp_path / "rgb.npz", **{key: array for key, array in arrays.items() if array is not None})
+    with pytest.raises(FlowprepError, match=message):
+        train("two-stream", copy.path, tmp_path / "run", "--features", tmp_path / "rgb.npz")
+    assert not (tmp_path / "run").exists()
+
+
+def test_what_a_store_lacks_is_named(tmp_path):
+    for n, name in enumerate(CLASSES * 2):
+        write_lossless(tmp_path / f"videos/{name}/{n}.mkv", moving_patch(name, n, frames=4))
+    store, run = extract_here([tmp_path / "videos"], tmp_path / "store").path, tmp_path / "run"
+    for model, options, message in [
+        ("idt", (), "flowprep extract .* --rgb"),
+        ("two-stream", (), "flowprep extract .* --rgb"),
+        ("i3d", ("--stride", 2), "flowprep extract .* --stride 2"),
+        ("i3d", ("--stride", 8), "long enough"),
+        ("i3d", ("--gamma", 0), "gamma"),
+    ]:
+        with pytest.raises(FlowprepError, match=message):
+            train(model, store, run, *options)
+    extract_here([tmp_path / "videos"], store, rgb=True)
+    with pytest.raises(FlowprepError, match="0 moving tracks"):
+        train("idt", store, run)
+    with pytest.raises(FlowprepError, match="cannot load the RGB model"):
+        train("two-stream", store, run, "--backbone", tmp_path / "videos")
+
+
+def test_the_command_prints_results_on_stdout_and_progress_on_stderr(root, tmp_path):
+    done = run_cli("train", "idt", root / "store", "-o", tmp_path, "--model-size", "small", "--gamma", "1,5")
+    assert done.returncode == 0, done.stderr
+    assert "corrected flow (γ = 5) (+0.0 points)" in done.stdout and "idt, gamma 5, split 1" in done.stderr
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", ["two-stream", "i3d"])
+def test_full_networks_train_on_a_gpu_and_predict_on_either_device(root, tmp_path, model):
+    options = (*OPTIONS[model], "--steps", 4, "--model-size", "full", "--device", "cuda", "--workers", 2)
+    train(model, root / "store", tmp_path, *options)
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["models"][0]["recipe"]["short_side"] == 256
+    on_cpu, on_gpu = (predict(tmp_path, root / "videos/left/07.mkv", "--device", each) for each in ("cpu", "cuda"))
+    assert on_gpu == pytest.approx(on_cpu, abs=0.05)

@@ -1,0 +1,290 @@
+"""The selector and HAL."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from flowprep.errors import FlowprepError, NotStoredError
+from flowprep.store import Annotations, Sample, StackKey
+from flowprep.train import footage
+from flowprep.train.hal import selector, training
+from flowprep.train.hal.choice import Selection, held_out_outputs, in_tie_order, margins
+from flowprep.train.hal.model import CountSketch, Hal, asinhe, sigme, sketched_targets
+from flowprep.train.hal.selector import SelectorOptions
+from flowprep.train.hal.training import HalOptions, Targets, fit_hal
+from flowprep.train.networks.i3d import I3d
+from flowprep.train.splits import assign_folds, make_protocol
+from flowprep.train.workspace import Workspace, open_workspace
+from tests.support import extract_here
+from tests.training_support import (
+    annotate,
+    make_store,
+    predict,
+    train,
+    with_labels,
+    write_backbone,
+    write_clips,
+    write_features,
+)
+
+FLOW = {"methods": ["tvl1", "dis"], "strides": [1, 2]}
+NETWORK = ("--network", "two-stream", "--steps", 2, "--batch", 4, "--no-flip", "--device", "cpu")
+GRID = ("--gamma", "1,5", "--frozen")
+HAL = (*NETWORK, "--width", 16, "--epochs", 3)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("patches")
+    store = make_store(root / "videos", root / "store", write_clips(root / "videos"), **FLOW)
+    write_features(root / "rgb.npz", store.samples)
+    train("select", store.path, root / "selection", *NETWORK, *GRID)
+    return root
+
+
+@pytest.fixture
+def copy(root, tmp_path):
+    shutil.copytree(root / "store", tmp_path / "store")
+    return open_workspace(tmp_path / "store", tmp_path / "run").store
+
+
+def two_halves(count=200, classes=4):
+    labels = np.arange(count) % classes
+    return np.eye(classes, dtype=bool)[labels], assign_folds(labels, np.arange(count), 2, seed=0)
+
+
+def test_videos_select_the_candidate_that_separates_the_classes():
+    random, (targets, half_of) = np.random.default_rng(0), two_halves()
+    candidates = in_tie_order(StackKey("tvl1", stride, gamma) for stride in (1, 2, 4) for gamma in (1, 5))
+    scores = []
+    for key in candidates:  # the noise is the larger, so size alone must not win
+        noise = random.standard_normal((200, 8))
+        features = noise + 12 * targets @ np.eye(4, 8) if key == candidates[3] else 100 * noise
+        scores.append(margins(held_out_outputs(np.stack([features] * 2), half_of, targets), targets, False))
+    assert Selection(candidates, np.stack(scores, axis=1)).best().count(candidates[3]) >= 180
+
+
+def test_no_video_is_scored_by_svms_that_saw_it():
+    targets, half_of = two_halves()
+    features = np.random.default_rng(0).standard_normal((2, 200, 300))  # enough to learn any labels by heart
+    outputs = held_out_outputs(features, half_of, targets)
+    assert (margins(outputs, targets, False) > 0).mean() < 0.4
+    own = half_of == 0
+    targets[own], features[0] = np.roll(targets[own], 1, axis=1), 0
+    assert np.array_equal(held_out_outputs(features, half_of, targets)[own], outputs[own])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_video_is_scored_by_a_network_that_saw_it_and_features_are_computed_once(
+    root, tmp_path, monkeypatch, frozen
+):
+    trained, scored = [], []
+
+    def spy(name, record):
+        real = getattr(selector, name)
+        monkeypatch.setattr(selector, name, lambda *arguments: (record(*arguments), real(*arguments))[1])
+
+    spy("train_network", lambda work, options, recipe, items, label: trained.append(items))
+    spy("held_out_outputs", lambda features, half_of, targets: scored.append(half_of))
+    options = (*NETWORK, "--method", "tvl1", "--gamma", 5, *["--frozen"] * frozen)
+    metrics = train("select", root / "store", tmp_path, *options)
+    assert ("once on stride 1" if frozen else "per candidate") in metrics["scoring_network"]
+    assert metrics["scoring_network"] in (tmp_path / "report.html").read_text()
+    stacks = [StackKey("tvl1", 1)] if frozen else [StackKey("tvl1", 1, 5), StackKey("tvl1", 2, 5)]
+    videos = open_workspace(root / "store", tmp_path).protocol.splits[0].train
+    assert trained == [[(n, key) for n in videos[scored[0] == half]] for key in stacks for half in (0, 1)]
+
+    monkeypatch.setattr(selector, "extract_features", None)
+    assert train("select", root / "store", tmp_path, *options) == metrics and len(trained) == 2 * len(stacks)
+
+
+def test_pretrained_weights_score_without_training(root, tmp_path, monkeypatch):
+    torch.save(I3d(400, 4).state_dict(), tmp_path / "flow.pt")
+    monkeypatch.setattr(selector, "train_network", None)
+    options = ("--weights", tmp_path / "flow.pt", "--method", "tvl1", "--stride", 1, "--gamma", 1)
+    assert "pretrained" in train("select", root / "store", tmp_path / "run", *options)["scoring_network"]
+
+
+def test_margins():
+    outputs = np.array([[0.5, 2.0, -1.0]])
+    assert margins(outputs, np.array([[True, False, False]]), False) == [-1.5]
+    assert margins(outputs, np.array([[True, True, False]]), True) == [2.25]
+
+
+def test_ties_go_to_the_smaller_stride_then_gamma_nearest_1_and_dropped_strides_are_skipped():
+    candidates = in_tie_order(StackKey("tvl1", stride, gamma) for stride in (4, 1) for gamma in (5, 0.1, 0.5))
+    scores = np.array([[0] * 6, [0, 1, 1, 1, 1, 1], [-3, -2, -1, *[np.nan] * 3], [np.nan] * 6])
+    assert Selection(candidates, scores).best() == [*(StackKey("tvl1", 1, gamma) for gamma in (0.5, 0.1, 5)), None]
+
+
+def test_dominant_motion_is_a_candidate_where_it_is_stored(root, copy):
+    store = extract_here(
+        [root / "videos/left/00.mkv"], copy.path, root=root / "videos", methods="dis", strides=2, remove_dominant=True
+    )
+    candidates = SelectorOptions().candidates(store)
+    assert len(candidates) == 2 * 2 * 4 + 4
+    assert {key[:3] for key in candidates if key.remove_dominant} == {("dis", 2, gamma) for gamma in (0.1, 0.5, 1, 5)}
+
+
+def test_a_stride_that_every_video_is_too_short_for_is_never_chosen(root, tmp_path):
+    metrics = train("select", root / "store", tmp_path, *NETWORK, *GRID, "--method", "tvl1", "--stride", "1,30")
+    assert {each["stride"] for each in metrics["splits"][0]["candidates"]} == {1}
+
+
+def test_selection_lists_each_training_videos_choices_and_plots_them(root):
+    (split,) = json.loads((root / "selection/selection.json").read_text())["splits"]
+    assert [each["video"] for each in split["videos"]] == [
+        f"{c}/{n:02}.mkv" for c in ("left", "right") for n in range(6)
+    ]
+    for video in split["videos"]:
+        assert [(name, key["method"]) for name, key in video["by_method"].items()] == [("dis",) * 2, ("tvl1",) * 2]
+        assert video["best"] in video["by_method"].values()
+    report = (root / "selection/report.html").read_text()
+    assert 'alt="Accuracy by stride"' in report and 'alt="Accuracy by γ"' in report
+
+
+def test_count_sketch_keeps_inner_products_on_average():
+    x, y = torch.rand(2, 1, 64, generator=torch.Generator().manual_seed(0))
+    sketches = [CountSketch(64, 8, seed) for seed in range(2000)]
+    products = torch.tensor([(sketch(x) * sketch(y)).sum() for sketch in sketches])
+    assert products.std() > 3  # one sketch alone is far off
+    assert abs(products.mean() - (x * y).sum()) < 3 * products.std() / 2000**0.5
+
+
+def test_power_normalisations():
+    assert asinhe(torch.tensor([-1, 0, 0.05])).tolist() == pytest.approx([-1, 0, np.arcsinh(1) / np.arcsinh(20)])
+    assert sigme(torch.tensor([[1.0, -7.0]]))[0].tolist() == pytest.approx(np.tanh([2**0.5, -7 * 2**0.5]))
+
+
+def test_prednet_sketches_long_inputs_and_the_loss_counts_only_supervised_streams():
+    torch.manual_seed(0)
+    model, features = Hal((6, 7), 4, 3, 512, "asinhe", 0), torch.randn(2, 6, 7)
+    assert model.haf[0].weight.shape == (1024, 42) and model.prednet[2].in_features == 2000
+    targets = model.hallucinate(features).detach()
+    targets[:, 1, 0] += 3
+    supervised = torch.tensor([[1.0, 1, 1, 1], [1, 0, 0, 0]])
+    assert model.hallucination_loss(features, targets, supervised).item() == pytest.approx((9 / 4 + 0) / 2)
+
+
+@pytest.mark.parametrize("alpha", [1, 0])
+def test_streams_learn_targets_that_follow_from_the_features_only_with_the_hallucination_loss(tmp_path, alpha):
+    random = np.random.default_rng(0)
+    features = (random.standard_normal((400, 8), np.float32) @ random.standard_normal((8, 256), np.float32))[..., None]
+    flow = np.maximum(0, features[:, :, 0] @ random.standard_normal((256, 2 * 64), np.float32)).reshape(400, 2, 64)
+    samples = [Sample(f"{n}", (int(row[0, 0] > 0),)) for n, row in enumerate(features)]
+    work = Workspace(None, make_protocol(Annotations(["a", "b"], samples)), tmp_path, "cpu")
+    targets = Targets(flow[:300], np.ones((300, 2), bool))
+    model, _ = fit_hal(work, HalOptions(width=64, alpha=alpha, epochs=20), features, np.arange(300), 2, targets, "")
+    wanted = sketched_targets(torch.from_numpy(flow), 64, "asinhe", 0)
+    error = (model.hallucinate(torch.from_numpy(features[300:])) - wanted[300:]).square().mean()
+    assert (error < (wanted[:300].mean(dim=0) - wanted[300:]).square().mean()) == bool(alpha)
+
+
+def test_deleting_test_flow_and_permuting_test_labels_changes_no_prediction(root, tmp_path, monkeypatch):
+    samples = open_workspace(root / "store", tmp_path).store.samples
+    blind = make_store(root / "videos", tmp_path / "blind", samples, flow_for="train", **FLOW)
+    with pytest.raises(NotStoredError):
+        blind["left/07.mkv"].flow()
+    labels = [each.labels for each in samples]
+    labels[6:12], labels[18:] = labels[18:21] + labels[6:9], labels[9:12] + labels[21:]
+    annotate(blind.path, with_labels(samples, labels))
+
+    scores, classify = [], training.classify_features
+    monkeypatch.setattr(training, "classify_features", lambda *given: (scores.append(classify(*given)), scores[-1])[1])
+    rgb, results = ("--backbone", write_backbone(tmp_path / "model", "dinov2")), []
+    for store in (shutil.copytree(root / "store", tmp_path / "whole"), blind.path):
+        selection, run = tmp_path / f"{store.name}-selection", tmp_path / f"{store.name}-run"
+        train("select", store, selection, *NETWORK, *GRID, "--stride", "1,2")
+        results.append(train("hal", store, run, *HAL, *rgb, "--variant", "all", "--selection", selection))
+    assert len(scores) == 10 and np.array_equal(scores[:5], scores[5:])
+    assert len({each.tobytes() for each in scores}) == 5  # each variant's targets do reach its model
+    assert [each["labels"] for each in results[0]["predictions"]] != [
+        each["labels"] for each in results[1]["predictions"]
+    ]
+
+
+def test_hal_selects_by_itself_reports_its_baseline_and_predicts_without_flow(root, tmp_path, monkeypatch):
+    options = (*HAL, "--features", root / "rgb.npz", "--epochs", 25)
+    own = train("hal", root / "store", tmp_path / "own", *options, *GRID)
+    assert [each["variant"] for each in own["results"]] == ["no hallucination", "best-flow"] and own["accuracy"] > 0.9
+    assert (tmp_path / "own/selection.json").read_text() == (root / "selection/selection.json").read_text()
+    assert 'alt="Accuracy by stride"' in (tmp_path / "own/report.html").read_text()
+
+    monkeypatch.setattr(footage, "solve_frames", None)
+    first = own["predictions"][0]
+    given = predict(tmp_path / "own", root / "videos" / first["video"], "--features", root / "rgb.npz")
+    assert given[first["predicted"]] == pytest.approx(first["score"], abs=1e-5)
+
+
+def test_multi_label_hal_predicts_from_frames_without_flow(root, copy, tmp_path, monkeypatch):
+    labels = [each.labels + (2,) * (n % 2) for n, each in enumerate(copy.samples)]
+    annotate(copy.path, with_labels(copy.samples, labels), ["left", "right", "odd"], multi_label=True)
+    rgb = ("--backbone", write_backbone(tmp_path / "model", "xclip"))
+    metrics = train("hal", copy.path, tmp_path / "run", *HAL, *GRID, *rgb, "--method", "dis", "--power-norm", "sigme")
+    assert metrics["metric"] == metrics["selection"]["metric"] == "map"
+    monkeypatch.setattr(footage, "solve_frames", None)
+    assert len(predict(tmp_path / "run", root / "videos/left/07.mkv", "-o", tmp_path / "shown.mp4")) == 3
+    assert (tmp_path / "shown.mp4").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"splits": {"1": "test"}}, "used the labels of 1 videos .* such as left/00.mkv"),
+        ({"splits": {"1": "val"}}, "used the labels of 1 videos"),
+        ({"labels": (1,)}, "no choice for left/00.mkv"),
+    ],
+)
+def test_a_selection_that_does_not_belong_to_the_split_is_refused(root, copy, tmp_path, change, message):
+    annotate(copy.path, [replace(copy.samples[0], **change), *copy.samples[1:]])
+    with pytest.raises(FlowprepError, match=message):
+        train(
+            "hal", copy.path, tmp_path / "run", *HAL, "--features", root / "rgb.npz", "--selection", root / "selection"
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_selection_is_refused_when_its_training_video_is_tested_under_another_name(root, copy, tmp_path):
+    shutil.copy(root / "videos/left/00.mkv", tmp_path / "renamed.mkv")
+    extract_here([tmp_path / "renamed.mkv"], copy.path)
+    annotate(copy.path, [Sample("renamed.mkv", (0,), splits={"1": "test"}), *copy.samples[1:]])
+    with pytest.raises(FlowprepError, match="used the labels of 1 videos"):
+        train("hal", copy.path, tmp_path / "run", *HAL, "--selection", root / "selection")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--variant", "all", "--gamma", 5), "add 1 to"),
+        (("--selection", "selection", "--gamma", 5), "fixes the candidates"),
+        (("--selection", "selection", "--folds", 2), "used the labels"),
+        (("--selection", "selection", "--folds", 2, "--split", 2), "none for 2"),
+        (("--selection", "store"), "not a flowprep run"),
+        (("--method", "ldof"), "flowprep extract .* --method ldof"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(root, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(root)
+    with pytest.raises(FlowprepError, match=message):
+        train("hal", "store", tmp_path / "run", *HAL, "--features", "rgb.npz", *options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_hal_trains_on_a_gpu_and_predicts_on_either_device(root, tmp_path):
+    options = (
+        *HAL,
+        *GRID,
+        "--network",
+        "i3d",
+        "--device",
+        "cuda",
+        "--backbone",
+        write_backbone(tmp_path / "m", "xclip"),
+    )
+    train("hal", shutil.copytree(root / "store", tmp_path / "store"), tmp_path / "run", *options, "--width", 1024)
+    cpu, gpu = (predict(tmp_path / "run", root / "videos/left/07.mkv", "--device", each) for each in ("cpu", "cuda"))
+    assert gpu == pytest.approx(cpu, abs=0.1)
