@@ -116,6 +116,7 @@ def local_cluster(seats: Sequence[Seat]) -> Iterator[Cluster]:
         settings = {
             "distributed.scheduler.allowed-failures": 0,
             "distributed.scheduler.http.routes": [],
+            "distributed.diagnostics.nvml": False,
             "distributed.worker.profile.enabled": False,
         }
         stack.enter_context(dask.config.set(settings))

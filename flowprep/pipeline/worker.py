@@ -53,6 +53,7 @@ async def _serve(scheduler: str) -> None:
         {
             "distributed.worker.profile.enabled": False,
             "distributed.worker.http.routes": [],
+            "distributed.diagnostics.nvml": False,
             "distributed.admin.tick.interval": "500ms",
         }
     )

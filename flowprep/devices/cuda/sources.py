@@ -29,4 +29,5 @@ def load_source(name: str) -> Source:
     code = (kernel_dir() / f"{name}.cu").read_text("utf-8")
     options = " ".join(re.findall(r"^// nvrtc:(.*)$", code, re.MULTILINE)).split()
     code = re.sub(r'^#include "(.+)"$', lambda found: (kernel_dir() / found[1]).read_text("utf-8"), code, flags=re.M)
-    return Source(code, ("--std=c++17", *options))
+    # CuPy writes the text to a file in the locale's encoding, and only comments are not ASCII.
+    return Source(code.encode("ascii", "replace").decode(), ("--std=c++17", *options))
