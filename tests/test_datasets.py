@@ -199,6 +199,13 @@ def test_missing_videos_are_reported_and_get_their_labels_when_they_arrive(tmp_p
     assert flowprep.open_store(store).samples == [Sample("a.avi", (0,)), Sample("b.avi", (1,))]
 
 
+def test_an_untrimmed_kinetics_video_is_reported(tmp_path):
+    write_lossless(tmp_path / "videos/long.mkv", panning(15, 16, 16), fps=1)
+    store = store_of(tmp_path, "clip.mkv")
+    listing = read(tmp_path, "k400", {"val.csv": "label,youtube_id,time_start,time_end\nx,long,3,13\nx,clip,0,10\n"})
+    assert attach(store, listing)[1].endswith("plain CSV: long.mkv")
+
+
 def test_ucf_lists_may_respell_a_name(tmp_path):
     store = store_of(tmp_path, "Hs/v_HandStand_g01_c01.avi")
     messages = attach(store, read(tmp_path, "ucf101", {"testlist01.txt": "Hs/v_Handstand_g01_c01.avi 1\n"}))

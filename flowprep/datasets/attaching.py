@@ -12,14 +12,18 @@ from flowprep.store.annotations import ANNOTATIONS_FILE, Annotations, load_annot
 from flowprep.store.matching import Matches, match
 
 _MOST_EXAMPLES = 5
+_LONGEST_KINETICS_SECONDS = 12
 
 
 def attach(store: Path, listing: Listing) -> list[str]:
     """Make `listing` the store's annotations, and return messages for the user."""
-    (annotations, naming), keys = listing, Store(store).videos
+    (annotations, naming), opened = listing, Store(store)
+    keys = opened.videos
     names = list(dict.fromkeys(sample.video for sample in annotations.samples))
     found = match(names, keys, naming)
     misfits = list(_misfits(names, keys, found, listing))
+    if annotations.dataset == "kinetics":
+        misfits += _untrimmed(opened, found)
     if keys and not found.keys:
         raise FlowprepError(
             f"the store's labels are unchanged, as no listed video is in it: {'; '.join(misfits)}. "
@@ -65,6 +69,16 @@ def _misfits(names: list[str], keys: list[str], found: Matches, listing: Listing
         yield f"{len(examples):,} listed names are left out, as they do not single out a video: {_some(examples)}"
     if unlisted:
         yield f"{len(unlisted):,} stored videos are not listed, so they are no samples: {_some(unlisted)}"
+
+
+def _untrimmed(store: Store, found: Matches) -> Iterator[str]:
+    """A Kinetics file that is named by its id alone may be the whole upload."""
+    videos = (store[key] for name, key in found.keys.items() if Path(name).stem != Path(key).stem)
+    if long := [video.key for video in videos if video.frames > _LONGEST_KINETICS_SECONDS * video.fps]:
+        yield (
+            f"{len(long):,} videos are longer than a Kinetics clip, and are labelled as a whole; trim them, or give "
+            f"their spans in a plain CSV: {_some(long)}"
+        )
 
 
 def _pairs(keys: dict[str, str]) -> str:

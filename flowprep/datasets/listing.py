@@ -1,6 +1,7 @@
 """What every reader returns, and the builder that they fill."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -63,13 +64,20 @@ class Builder:
         row.labels += labels
         row.actions += actions
 
-    @property
-    def labels(self) -> set[str]:
-        return {label for row in self._rows.values() for label in row.labels}
+    def _listed_classes(self) -> list[str]:
+        places = {label: row.where for row in reversed(self._rows.values()) for label in row.labels}
+        spellings: dict[str, str] = {}
+        for label, where in places.items():
+            if (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)) != label:
+                raise FlowprepError(
+                    f"the labels {other!r} ({places[other]}) and {label!r} ({where}) differ only in letter case or "
+                    "encoding; spell them alike if they are one class, or rename one"
+                )
+        return sorted(places, key=int) if all(label.isdecimal() for label in places) else sorted(places)
 
     def build(self, classes: Sequence[str] | None = None, multi_label: bool = False) -> Listing:
         """`classes` are the listed labels in sorted order, unless they are given."""
-        classes = sorted(self.labels) if classes is None else list(classes)
+        classes = self._listed_classes() if classes is None else list(classes)
         numbers, samples = {name: number for number, name in enumerate(classes)}, []
         for (video, span), row in self._rows.items():
             if unknown := [label for label in row.labels if label not in numbers]:

@@ -37,7 +37,7 @@ def read_plain(path: Path) -> Listing:
             columns = (name for name in row if row[name] and re.fullmatch(r"split_\d+", name))
             splits = {str(int(name.removeprefix("split_"))): role_of(where, row[name]) for name in columns}
             builder.add(where, row["video"], labels, splits, _span(where, row), row.get("group") or None)
-    return builder.build(_classes(path, builder.labels))
+    return builder.build()
 
 
 def _span(where: str, row: dict[str, str]) -> Span | None:
@@ -56,14 +56,3 @@ def _span(where: str, row: dict[str, str]) -> Span | None:
     if span.stop <= span.start:
         raise FlowprepError(f"{where}: the span ends at {span.stop:g}, which is not after its start at {span.start:g}")
     return span
-
-
-def _classes(path: Path, labels: set[str]) -> list[str]:
-    spellings: dict[str, str] = {}
-    for label in sorted(labels):
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise FlowprepError(
-                f"{path} has the labels {other!r} and {label!r}, which differ only in letter case; "
-                "spell them alike if they are one class, or rename one"
-            )
-    return sorted(labels, key=int) if all(label.isdecimal() for label in labels) else sorted(labels)

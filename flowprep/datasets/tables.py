@@ -59,13 +59,13 @@ def read_mpii(path: Path) -> Listing:
     for file in find_files(path, r"detectionGroundtruth.*\.csv"):
         text = read_text(file)
         for where, cells in split_rows(file, text, commonest_separator(text)):
-            if not names and not cells[0].isdigit():  # a title or header
+            if not names and (len(cells) < 5 or not cells[0][:1].isdigit()):  # a title or header
                 continue
             if len(cells) < 6:
                 raise FlowprepError(f"{where} has {len(cells)} cells; expected subject, video, start, end, id, class")
             columns = {"the subject": 0, "the start": 2, "the end": 3, "the class id": 4}
             subject, first, last, number = (whole_number_in(where, name, cells[i]) for name, i in columns.items())
-            label = names.setdefault(number, cells[5])
+            label = names.setdefault(number, cells[5] or f"class {number}")
             if number != _MPII_BACKGROUND:
                 folds = enumerate(_MPII_TEST_SUBJECTS, 1)
                 splits = {str(fold): "test" if subject == tested else "train" for fold, tested in folds}

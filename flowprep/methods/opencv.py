@@ -19,7 +19,7 @@ _DIS_QUALITIES = {
     "fast": cv2.DISOPTICAL_FLOW_PRESET_FAST,
     "medium": cv2.DISOPTICAL_FLOW_PRESET_MEDIUM,
 }
-# On a smaller side DIS picks its own scales from the width alone, and can then read outside a low frame.
+# DIS can crash on a frame that is lower than its pyramid needs, such as 100x20.
 _DIS_SMALLEST_SIDE_PX = 48
 
 

@@ -40,10 +40,12 @@ def _match_loosely(
     # Paths are reversed, so a tuple's beginnings are the path's ends: (stem,), (stem, folder), ...
     ending_in: dict[tuple[str, ...], list[str]] = {}
     whole: dict[tuple[str, ...], list[str]] = {}
+    longest = 1 + max(name.count("/") for name in names)
     for key in keys:
         parts = _reversed_parts(key, naming.any_case)
-        whole.setdefault(parts, []).append(key)
-        for depth in range(1, len(parts) + 1):
+        if len(parts) < longest:
+            whole.setdefault(parts, []).append(key)
+        for depth in range(1, min(len(parts), longest) + 1):
             ending_in.setdefault(parts[:depth], []).append(key)
     claims: dict[str, tuple[str, int]] = {}
     for name in names:
@@ -56,7 +58,7 @@ def _match_loosely(
                 else:
                     found.ambiguous[name] = fitting
                 break
-    rivals, deepest = Counter(claims.values()), dict(sorted(claims.values()))
+    rivals, deepest = Counter(claims.values()), dict(sorted(claims.values(), key=lambda claim: claim[1]))
     for name, (key, depth) in claims.items():
         if depth == deepest[key] and rivals[key, depth] == 1:
             found.keys[name] = key
