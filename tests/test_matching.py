@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from flowprep.devices import get_device
 from flowprep.methods import deepmatching
 from flowprep.methods.base import Workspace
 from flowprep.methods.deepmatching import DeepMatcher, MatchingParams
@@ -122,6 +123,14 @@ def test_ldof_finds_a_shift_and_little_in_unrelated_or_constant_frames(real_devi
     unrelated = np.stack([texture(144, 192, seed, 3) for seed in (0, 1)])
     assert np.count_nonzero(ldof_matches(real_device, unrelated)[1][2]) < len(shifted) / 2
     assert not ldof_matches(real_device, np.full((2, 144, 192, 3), 90, np.uint8))[1].any()
+
+
+def test_ldof_on_the_cpu_has_no_seam_between_its_bands_of_rows():
+    frames = cropped_pair(13, -7, 110, 900, noise=20)
+    whole, narrow = (ldof_matches(get_device("cpu"), f)[1][..., :10] for f in (frames, frames[:, :, :300]))
+    both = (whole[2] > 0) & (narrow[2] > 0)  # the structure test depends on the frame's mean
+    assert both[3:].mean() > 0.9
+    np.testing.assert_array_equal(whole[:, both], narrow[:, both])
 
 
 @pytest.mark.parametrize("radius", [9, 40])

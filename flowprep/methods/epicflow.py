@@ -36,7 +36,7 @@ class EpicFlowParams(SolverParams, MatchingParams):
 class EpicFlow(Method):
     presets: ClassVar[dict[str, Any]] = {
         "deep": EpicFlowParams(
-            sigma=1.0, alpha=1, colour_weight=0, gradient_weight=0.71 / 3, normalised=True,
+            sigma=1.0, alpha=1, colour_weight=0.0, gradient_weight=0.71 / 3, normalised=True,
             warps=5, steps=1, sweeps=30, omega=1.9,
         )
     }  # fmt: skip

@@ -66,12 +66,11 @@ def add_channels(planes: Array) -> Array:
 class Filters:
     def __init__(self, device: Device) -> None:
         self.device = device
-        # Reading the taps back waits for their upload, after which any stream may use them.
         self._on_device = cache(self._upload)
 
     def _upload(self, taps: Taps) -> Array:
         on_device = self.device.upload(np.array(taps, np.float32))
-        self.device.download(on_device)
+        self.device.download(on_device)  # waits for the upload, after which any stream may use the taps
         return on_device
 
     def correlate(self, planes: Array, across: Taps, down: Taps) -> Array:

@@ -15,12 +15,12 @@ def _sweep(
     (height, width), changed = distance.shape, False
     for row in range(height):
         y = np.uint32(height - 1 - row if upwards else row)
-        north, south = np.uint32(max(y - 1, 0)), np.uint32(min(y + 1, height - 1))
+        north, south = np.uint32(y - (y > 0)), np.uint32(y + (y + 1 < height))
         for column in range(width):
             x = np.uint32(width - 1 - column if leftwards else column)
             if not stale[y, x]:
                 continue
-            west, east = np.uint32(max(x - 1, 0)), np.uint32(min(x + 1, width - 1))
+            west, east = np.uint32(x - (x > 0)), np.uint32(x + (x + 1 < width))
             a, b = min(distance[y, west], distance[y, east]), min(distance[north, x], distance[south, x])
             old, c, gap = distance[y, x], cost[y, x], abs(a - b)
             lowered = min(a, b) + c if gap >= c else np.float32(0.5) * (a + b + np.sqrt((c + c) * c - gap * gap))
@@ -47,7 +47,7 @@ def march(
     width: int,
     height: int,
 ) -> None:
-    distance.fill(FAR), labels.fill(-1), stale.fill(1)
+    distance[:], labels[:], stale[:] = FAR, -1, 1
     for pair, slot in enumerate(pairs[:, 0]):
         points = np.flatnonzero(matches[pair, 2] > 0)
         y, x = origin + points // columns * step, origin + points % columns * step

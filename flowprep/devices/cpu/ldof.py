@@ -22,6 +22,7 @@ from flowprep.devices.cpu.lanes import (
 )
 
 BINS, FAR = 15, float(1 << 23)
+BAND_BYTES = 4 << 20  # the minima of the rows of queries that are scanned together, to stay in cache
 
 
 @jit
@@ -105,9 +106,11 @@ def scan(
                     needed[query // columns + k // 3, query % columns + k % 3] = True
                 for k in range(0, pitch, LANES):
                     store(out, 2 * query * pitch + k, splat(FAR))
-        for dy in range(-radius, radius + 1):
-            for j in range(max(0, -((8 + dy) // 4)), min(rows + 2, (height - dy + 3) // 4)):
-                is_inside = j >= 2 and 4 * j + dy >= 0  # the target of the query whose last row of cells this is
+        band = max(12, BAND_BYTES // (8 * columns * pitch))
+        for step in range(-(-rows // band) * (2 * radius + 1)):
+            top, dy = step // (2 * radius + 1) * band, step % (2 * radius + 1) - radius
+            for j in range(max(top, -((8 + dy) // 4)), min(rows + 2, top + band + 2, (height - dy + 3) // 4)):
+                is_inside = j >= top + 2 and 4 * j + dy >= 0  # the target of the query whose last row of cells this is
                 for i in range(columns + 2):
                     if not needed[j, i]:
                         continue

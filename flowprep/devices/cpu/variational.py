@@ -45,11 +45,11 @@ def spread(
         for at in range(0, 3 * area, LANES):
             store(sums, at, splat(0))
         for row in range(rows):
-            y = min(max((origin + step * row + 0.5) * scale_y - 0.5, 0.0), height - 1.0)
+            y = min(max((origin + step * row + 0.5) * float(scale_y) - 0.5, 0.0), height - 1.0)
             top = min(int(y), height - 2)
             for column in range(columns):
                 if values[2, row, column] > 0:
-                    x = min(max((origin + step * column + 0.5) * scale_x - 0.5, 0.0), width - 1.0)
+                    x = min(max((origin + step * column + 0.5) * float(scale_x) - 0.5, 0.0), width - 1.0)
                     left = min(int(x), width - 2)
                     for corner in range(4):
                         to_x, to_y = left + (corner & 1), top + (corner >> 1)
