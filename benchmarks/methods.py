@@ -108,7 +108,7 @@ def profile(device, method, clips):
     on_gpu, timed, spans = device.kind == "cuda", copy.copy(device), []
 
     def now():
-        return device.xp.cuda.get_current_stream().record() if on_gpu else time.process_time()
+        return device.xp.cuda.get_current_stream().record(device.xp.cuda.Event()) if on_gpu else time.process_time()
 
     def run(kernel, *args, **launch):
         start = now()
