@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.store import FlowStack, Sample, StackKey, Store
 from flowprep.train.clips import FlowClips
@@ -129,7 +130,7 @@ class _TestClips(Dataset[Clips]):
 def _loader(work: Workspace, data: Dataset[Any], **options: Any) -> DataLoader[Any]:
     on_gpu = torch_device(work.device).type == "cuda"
     # On the CPU the network itself fills the cores.
-    workers = min(_MOST_WORKERS, torch.get_num_threads() - 1) * on_gpu if work.workers is None else work.workers
+    workers = min(_MOST_WORKERS, count_cores() - 1) * on_gpu if work.workers is None else work.workers
     return DataLoader(
         data, num_workers=workers, pin_memory=on_gpu and workers > 0, worker_init_fn=_one_thread, **options
     )
