@@ -1,21 +1,20 @@
 """Accuracy and speed of the motion history baseline on the Weizmann actions, leaving one person out.
 
-    python benchmarks/mhi.py WEIZMANN_FOLDER
+    python -m benchmarks.mhi WEIZMANN_FOLDER
 
 The folder holds ACTION/PERSON_ACTION.avi. Times are of whole commands, with their start-up.
 """
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
+import os
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common import timed_command
+from flowprep.bench.timing import machine
 from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
 from flowprep.video.geometry import RGB
@@ -32,16 +31,16 @@ LONG_SECONDS, FPS = 60, 25
 
 def timed(*arguments: object) -> tuple[float, float]:
     """The wall and CPU seconds of a flowprep command."""
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    subprocess.run([sys.executable, "-m", "flowprep", *map(str, arguments)], check=True, stdout=sys.stderr)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.perf_counter() - start, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    before, wall = os.times(), timed_command(*arguments).seconds
+    after = os.times()
+    return wall, after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("videos", type=Path)
     videos = parser.parse_args().videos
+    print(machine())
     with tempfile.TemporaryDirectory() as name:
         store, long = Path(name, "store"), Path(name, "long.mp4")
         timed("extract", videos, "-o", store, "--rgb")

@@ -182,6 +182,7 @@ def test_a_store_that_lacks_something_names_the_command_that_adds_it(folder, tmp
         ({"taus": [0]}, "tau is 0"),
         ({"thetas": [-1.0]}, "theta is -1"),
         ({"gammas": [0.0]}, "gamma is 0"),
+        ({"method": "tv"}, "use one of tvl1"),
         ({"features": ["hog"]}, "use one of centred"),
         ({"sources": ["frames"], "thetas": [1]}, "--theta"),
         ({"sources": ["frames"], "gammas": [5]}, "--gamma"),

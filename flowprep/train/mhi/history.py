@@ -16,7 +16,7 @@ class History:
 
     def __init__(self, reach: int = 0) -> None:
         self.steps, self._last_motion = 0, _NEVER
-        self._last = np.empty((0, 0), np.int32)
+        self._last: np.ndarray = np.empty((0, 0), np.int32)
         self._points: deque[np.ndarray] = deque(maxlen=reach)
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 from flowprep.correction import Correction, correct
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
+from flowprep.methods import METHODS
 from flowprep.store import RGB_STACK, StackKey, Store
 from flowprep.train.mhi.choice import CENTRED, CLASSIC_FEATURES, FEATURES, WINDOW_TAU, Choice
 from flowprep.train.mhi.classifiers import CLASSIFIERS
@@ -104,6 +105,7 @@ class Recipe:
     def _flow_stacks(self, store: Store) -> list[StackKey]:
         """Of stride 1, the least corrected first."""
         method = self.method or default_method(store, stride=1)
+        _known("method", [method], tuple(METHODS))
         stored = [key for key in sorted(store.settings.requested) if key[:2] == (method, 1)]
         stored.sort(key=lambda key: (key.remove_dominant, abs(np.log(key.gamma))))
         if not self.gammas:

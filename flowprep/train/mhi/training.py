@@ -29,7 +29,7 @@ from flowprep.train.workspace import Say, Workspace, quiet
 
 MAX_SAMPLES = 50_000
 _MOST_GROUPS_LEFT_OUT = 25
-_MOST_THREADS = 8  # each may hold a kernel matrix
+_MOST_THREADS = 4  # each may hold a kernel matrix of up to 1.2 GB
 
 
 class Outcome(NamedTuple):
@@ -119,7 +119,7 @@ def _each(workspace: Workspace, unit: str, work: Callable[[Any], Any], items: Se
 
 def _save_models(run: Run, learner: Learner, choice: Choice, positions: np.ndarray) -> None:
     """One classifier labels a video, and one a 20-frame window; at τ = 20 they are the same."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for tau in {choice.tau, WINDOW_TAU}:
         classifier, still = learner.fit(choice._replace(tau=tau), positions)
         if classifier is None:
