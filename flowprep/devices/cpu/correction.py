@@ -26,7 +26,7 @@ LN2, SQRT2 = 0.6931471805599453, 1.4142135623730951
 
 
 @inline
-def _log_one_minus(z: Any) -> Any:
+def log_one_minus(z: Any) -> Any:
     """log(1 - z) for 0 <= z < 1, by the series of 2 atanh(s), accurate near z = 0 too."""
     octave = exponent((1 - z) * SQRT2)
     excess = if_less(octave, 0, fma(1 - z, power_of_two(-octave), -1), -z)
@@ -36,7 +36,7 @@ def _log_one_minus(z: Any) -> Any:
 
 
 @inline
-def _exp_minus_one(x: Any) -> Any:
+def exp_minus_one(x: Any) -> Any:
     """exp(x) - 1 for x <= 0."""
     x = maximum(x, -40)
     octave = rint(x * (1 / LN2))
@@ -57,7 +57,7 @@ def _corrected(u: Any, v: Any, dominant: np.float32, gamma: np.float32, scale: n
         excess = speed - dominant
         if gamma != 1:
             z = absolute(excess) / scale
-            bent = copysign(_exp_minus_one(_log_one_minus(minimum(z, 0.99999994)) * gamma) * scale, excess)
+            bent = copysign(exp_minus_one(log_one_minus(minimum(z, 0.99999994)) * gamma) * scale, excess)
             excess = if_less(z, 1, bent, excess)
         gain = if_less(0, speed, excess / speed, 1)
         u, v = u * gain, v * gain

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.cpu.correction import _exp_minus_one, _log_one_minus
+from flowprep.devices.cpu.correction import exp_minus_one, log_one_minus
 from flowprep.devices.cpu.jit import jit
 from flowprep.devices.cpu.lanes import (
     LANES,
@@ -30,7 +30,7 @@ CONSTANT_PRODUCT = 16 * 0.3 * 0.3
 
 @jit
 def _rectify(value: Any) -> Any:
-    return fma(value, _exp_minus_one(_log_one_minus(1 - maximum(value, 1e-6)) * 0.4), value)
+    return fma(value, exp_minus_one(log_one_minus(1 - maximum(value, 1e-6)) * 0.4), value)
 
 
 @jit
