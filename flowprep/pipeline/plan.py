@@ -61,7 +61,7 @@ def _compared(sources: Sequence[Source], index: Index | None) -> Iterator[tuple[
     """Each source, what the store knows of it, and whether it has changed. Only doubtful ones are read, in parallel."""
     with ThreadPoolExecutor(_READING_THREADS) as pool:
         for some in slices(len(sources), 64):
-            known = [(source, index and index.history(source.key)) for source in sources[some]]
+            known = [(source, index.history(source.key) if index else None) for source in sources[some]]
             checks = [
                 pool.submit(_has_changed, source, history) if history and not _is_untouched(source, history) else None
                 for source, history in known

@@ -4,6 +4,7 @@ import math
 import struct
 
 import cv2
+import deflate
 import numpy as np
 from isal import isal_zlib
 
@@ -46,8 +47,6 @@ def decode_field(codec: str, data: bytes, step: float, height: int, width: int, 
     """Write the cropped field to `out`, (2, rows, columns) float32, in pixels."""
     if codec == "exact":
         raw = np.frombuffer(_inflate(data, 4 * height * width), np.uint8)
-        if raw.size != 4 * height * width:
-            raise DamagedStoreError("a field has the wrong size")
         for low, high, component in zip(*raw.reshape(2, 2, height, width)[:, :, *crop], out):
             _join_bytes(low, high, step, component)
         return
@@ -71,7 +70,10 @@ def decode_frame(data: bytes, crop: Crop, out: np.ndarray) -> None:
 def check(codec: str, data: bytes) -> None:
     """Raise DamagedStoreError unless an encoded field or frame matches its checksum."""
     if codec == "exact":
-        _inflate(data, 1 << 20)
+        try:
+            isal_zlib.decompress(data, bufsize=1 << 20)  # unlike libdeflate, it need not know the size
+        except isal_zlib.error as error:  # type: ignore[misc]  # its stub omits the base class
+            raise DamagedStoreError(f"a field does not decompress: {error}") from None
     else:
         _unsealed(data)
 
@@ -81,11 +83,15 @@ def frame_jpeg(data: bytes) -> bytes:
     return bytes(_unsealed(data))
 
 
-def _inflate(data: bytes, expected_bytes: int) -> bytes:
+def _inflate(data: bytes, expected_bytes: int) -> bytearray:
+    """libdeflate reads flow faster than ISA-L does, and ISA-L writes it faster."""
     try:
-        return isal_zlib.decompress(data, bufsize=expected_bytes + 1)
-    except isal_zlib.error as error:  # type: ignore[misc]  # its stub omits the base class
+        raw = deflate.zlib_decompress(data, expected_bytes)
+    except deflate.DeflateError as error:
         raise DamagedStoreError(f"a field does not decompress: {error}") from None
+    if len(raw) != expected_bytes:
+        raise DamagedStoreError("a field has the wrong size")
+    return raw
 
 
 def _whole_blocks(height: int) -> int:

@@ -1,6 +1,7 @@
 """Reading one shard."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from flowprep.store.settings import check_version
 
 SHARDS = "shards"
 OFFSETS_SUFFIX = "_offsets"
+_UNLOCKED = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+_UNLOCKED.set_file_locking(False, False)
 
 
 @contextmanager
@@ -57,10 +60,22 @@ def read_times(store: Path, shard: str, facts: Facts) -> tuple[np.ndarray, np.nd
 def read_encoded(store: Path, part: Part, indices: Sequence[int]) -> list[bytes]:
     """The encoded items at `indices` of the stack, which lie in `part`. They are decompressed outside HDF5's lock."""
     rows = [index - part.start for index in indices]
-    with open_shard(store, part.shard) as file:
+    # Loaders call this for every clip, and h5py's File and Dataset objects would cost as much as decoding a field.
+    with reporting_damage(store, part.shard):
+        file = h5py.h5f.open(os.fsencode(f"{store}/{SHARDS}/{part.shard}"), h5py.h5f.ACC_RDONLY, _UNLOCKED)
+        dataset = h5py.h5d.open(file, part.dataset.encode())  # HDF5 closes the file when both are released
         if part.codec == "exact":
-            dataset = h5py.h5d.open(file.id, part.dataset.encode())
             return [dataset.read_direct_chunk((row, 0, 0, 0))[1] for row in rows]
-        first, data = min(rows), file[part.dataset]
-        offsets = dict(enumerate(file[part.dataset + OFFSETS_SUFFIX][first : max(rows) + 2].tolist(), first))
-        return [data[offsets[row] : offsets[row + 1]].tobytes() for row in rows]
+        first, table = min(rows), h5py.h5d.open(file, (part.dataset + OFFSETS_SUFFIX).encode())
+        offsets = dict(enumerate(_read_range(table, first, max(rows) + 2, np.int64).tolist(), first))
+        return [_read_range(dataset, offsets[row], offsets[row + 1], np.uint8).tobytes() for row in rows]
+
+
+def _read_range(dataset: Any, start: int, stop: int, dtype: type) -> np.ndarray:
+    space = dataset.get_space()
+    if not 0 <= start < stop <= space.shape[0]:
+        raise IndexError(f"a dataset has no items {start} to {stop}")
+    space.select_hyperslab((start,), (stop - start,))
+    values: np.ndarray = np.empty(stop - start, dtype)
+    dataset.read(h5py.h5s.create_simple(values.shape), space, values)
+    return values
