@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from flowprep import __version__
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec, method_spec
 from flowprep.store import Store
 from flowprep.store.files import PARTIAL_SUFFIX, read_json, write_file, write_json
+from flowprep.train.cache import load_arrays, save_arrays
 from flowprep.video.geometry import Geometry
 
 RUN_VERSION = 1
@@ -49,15 +49,10 @@ class Run:
         return method_spec(name, None, self.methods[name]["params"])
 
     def save_arrays(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        contiguous = {key: np.asarray(array, order="C") for key, array in arrays.items()}
-        write_file(self.path / f"{name}.safetensors", safetensors.numpy.save(contiguous))
+        save_arrays(self.path / f"{name}.safetensors", arrays)
 
     def load_arrays(self, name: str) -> dict[str, np.ndarray]:
-        path = self.path / f"{name}.safetensors"
-        try:
-            return safetensors.numpy.load(path.read_bytes())
-        except safetensors.SafetensorError as error:
-            raise FlowprepError(f"{path} is damaged ({error}); train again") from None
+        return load_arrays(self.path / f"{name}.safetensors")
 
     def finish(self, settings: dict[str, Any], metrics: dict[str, Any], report: str) -> None:
         """Write the results. Call it last, once the model's files are saved."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,6 +82,8 @@ def train_hal(
         raise FlowprepError(
             "--selection fixes the candidates; leave out --method, --stride, --gamma, --scale, --frozen"
         )
+    if options.variant == "best-stride" and not selector.gammas:  # it would never use the rest of the grid
+        selector = replace(selector, gammas=[1.0])
     selections = load_selections(work, selection_run) if selection_run else []
     candidates = selections[0].candidates if selections else selector.candidates(work.store)
     selects = not selections and options.variants != ["stride-1"]

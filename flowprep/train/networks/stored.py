@@ -7,6 +7,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -57,7 +58,7 @@ def train_network(
 
     def batches(start: int) -> Iterable[Sequence[Tensor]]:
         clips = _TrainingClips(work, recipe, long_enough(work, items))
-        return _loader(work, clips, batch_sampler=recipe.schedule.draws(len(clips), work.seed, start))
+        return _loader(work, recipe, clips, batch_sampler=recipe.schedule.draws(len(clips), work.seed, start))
 
     def build() -> Network:
         return options.build(recipe, len(work.protocol.classes))
@@ -75,7 +76,7 @@ def apply_to_items(
     thorough: bool,
 ) -> np.ndarray:
     """`function` of each item's test clips, stacked. A sample that is too short for its stride has zero flow."""
-    loader = _loader(work, _TestClips(work, recipe, items, thorough), batch_size=None)
+    loader = _loader(work, recipe, _TestClips(work, recipe, items, thorough), batch_size=None)
     return np.stack([function(clips) for clips in work.counted(label, loader, len(items))])
 
 
@@ -127,13 +128,14 @@ class _TestClips(Dataset[Clips]):
         return Clips(as_input(recipe, flow), torch.from_numpy(rows))
 
 
-def _loader(work: Workspace, data: Dataset[Any], **options: Any) -> DataLoader[Any]:
-    on_gpu = torch_device(work.device).type == "cuda"
-    # On the CPU the network itself fills the cores.
-    workers = min(_MOST_WORKERS, count_cores() - 1) * on_gpu if work.workers is None else work.workers
-    return DataLoader(
-        data, num_workers=workers, pin_memory=on_gpu and workers > 0, worker_init_fn=_one_thread, **options
-    )
+def _loader(work: Workspace, recipe: Recipe, data: Dataset[Any], **options: Any) -> DataLoader[Any]:
+    on_gpu, workers = torch_device(work.device).type == "cuda", work.workers
+    if workers is None:  # on the CPU, the network itself fills the cores
+        batch_bytes = recipe.schedule.batch * recipe.fields * recipe.crop**2 * 8  # a worker holds up to three
+        affordable = psutil.virtual_memory().available // 2 // (3 * batch_bytes)
+        workers = min(_MOST_WORKERS, count_cores() - 1, affordable) if on_gpu else 0
+    pinned = on_gpu and workers > 0
+    return DataLoader(data, num_workers=workers, pin_memory=pinned, worker_init_fn=_one_thread, **options)
 
 
 def _one_thread(worker: int) -> None:
