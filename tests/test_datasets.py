@@ -132,6 +132,19 @@ def test_a_table_from_a_spreadsheet_reads_as_a_clean_one(tmp_path, text):
     assert read(tmp_path, "csv", {"l.csv": text}).annotations.samples == [expected]
 
 
+def test_a_person_is_one_group_in_any_letter_case(tmp_path):
+    listing = read(tmp_path, "csv", {"l.csv": "video,label,Subject ID\na,x,Ann\nb,x,ann\nb,y,ANN\nc,x,bob\n"})
+    assert [sample.group for sample in listing.annotations.samples] == ["Ann", "Ann", "bob"]
+
+
+def test_the_files_of_a_folder_give_their_names_as_splits(tmp_path):
+    names = {"a": "Train.csv", "b": "my_validation.csv", "c": "test.csv", "d": "values.csv"}
+    listing = read(tmp_path, "csv", {name: f"video,label\n{video},x\n" for video, name in names.items()})
+    found = {sample.video: sample.splits.get("1") for sample in listing.annotations.samples}
+    assert found == {"a": "train", "b": "val", "c": "test", "d": None}
+    assert not read_dataset("csv", tmp_path / "annotations/test.csv").annotations.split_names
+
+
 @pytest.mark.parametrize(
     ("dataset", "text", "message"),
     [

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from flowprep.errors import FlowprepError
@@ -39,6 +40,7 @@ class Builder:
     def __init__(self, dataset: str, naming: Naming) -> None:
         self._dataset, self._naming = dataset, naming
         self._rows: dict[tuple[str, Span | None], _Row] = {}
+        self._groups: dict[str, str] = {}
 
     def add(
         self,
@@ -52,6 +54,7 @@ class Builder:
     ) -> None:
         """`where` is the file and line, for messages."""
         video = re.sub(r"^(\./)+|/+$", "", video.replace("\\", "/"))
+        group = group and self._groups.setdefault(_folded(group), group)  # Ann and ann are one person
         row = self._rows.setdefault((video, span), _Row(where, group))
         for name, role in splits.items():
             if row.splits.setdefault(name, role) != role:
@@ -68,7 +71,7 @@ class Builder:
         places = {label: row.where for row in reversed(self._rows.values()) for label in row.labels}
         spellings: dict[str, str] = {}
         for label, where in places.items():
-            if (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)) != label:
+            if (other := spellings.setdefault(_folded(label), label)) != label:
                 raise FlowprepError(
                     f"the labels {other!r} ({places[other]}) and {label!r} ({where}) differ only in letter case or "
                     "encoding; spell them alike if they are one class, or rename one"
@@ -93,3 +96,12 @@ def role_of(where: str, text: str) -> str:
     if text.lower() not in ROLES:
         raise FlowprepError(f"{where}: the split is {text!r}; use train, val or test")
     return ROLES[text.lower()]
+
+
+def role_in_name(file: Path) -> str | None:
+    found = re.search(r"(?<![a-z])(train|val|test)(ing|id|idate|idation|set|list)?(?![a-z])", file.name.lower())
+    return found[1] if found else None
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from flowprep.datasets.listing import Builder, Listing, role_of
+from flowprep.datasets.listing import Builder, Listing, role_in_name, role_of
 from flowprep.datasets.text import find_files, number_in, read_table, whole_number_in
 from flowprep.errors import FlowprepError
 from flowprep.store.annotations import Span
@@ -13,8 +13,8 @@ _SYNONYMS = {
     **dict.fromkeys(("videos", "path", "file", "filename", "file_name", "filepath", "file_path", "clip"), "video"),
     **dict.fromkeys(("video_path", "video_name", "video_file", "video_id"), "video"),
     **dict.fromkeys(("labels", "class", "classes", "class_name", "category", "action"), "label"),
-    **dict.fromkeys(("subject", "person", "actor"), "group"),
-    **dict.fromkeys(("split", "set", "subset"), "split_1"),
+    **{f"{who}{id}": "group" for who in ("group", "subject", "person", "actor", "participant") for id in ("", "_id")},
+    **dict.fromkeys(("split", "set", "subset", "partition"), "split_1"),
     **{
         f"{word}_{unit}": f"{side}_{meant}"
         for word, side in (("start", "start"), ("end", "end"), ("stop", "end"))
@@ -28,14 +28,17 @@ _SPAN_COLUMNS = "start_seconds and end_seconds, or start_frame and end_frame"
 
 
 def read_plain(path: Path) -> Listing:
-    builder = Builder("csv", Naming())
-    for file in find_files(path, r".*\.[ct]sv"):
+    builder, files = Builder("csv", Naming()), find_files(path, r".*\.[ct]sv")
+    for file in files:
+        role = role_in_name(file) if len(files) > 1 else None
         for where, row in read_table(file, ("video", "label"), _SYNONYMS):
             if not row["video"] or "\n" in row["video"] + row["label"]:
                 raise FlowprepError(f"{where}: " + ("a quote is not closed" if row["video"] else "no video is named"))
             labels = filter(None, (label.strip() for label in re.split(r"[;|]", row["label"])))
             columns = (name for name in row if row[name] and re.fullmatch(r"split_\d+", name))
             splits = {str(int(name.removeprefix("split_"))): role_of(where, row[name]) for name in columns}
+            if role and not splits:
+                splits = {"1": role}
             builder.add(where, row["video"], labels, splits, _span(where, row), row.get("group") or None)
     return builder.build()
 

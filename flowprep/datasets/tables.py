@@ -1,9 +1,8 @@
 """Data sets whose annotations are CSV tables: Kinetics, Charades and MPII Cooking."""
 
-import re
 from pathlib import Path
 
-from flowprep.datasets.listing import Builder, Listing, role_of
+from flowprep.datasets.listing import Builder, Listing, role_in_name, role_of
 from flowprep.datasets.lists import frame_span
 from flowprep.datasets.text import (
     commonest_separator,
@@ -28,7 +27,7 @@ def read_kinetics(path: Path) -> Listing:
     for file in find_files(path, r".*\.csv"):
         for where, row in read_table(file, ("youtube_id", "time_start", "time_end")):
             start, end = (whole_number_in(where, name, row[name]) for name in ("time_start", "time_end"))
-            role = role_of(where, row["split"]) if row.get("split") else _role_in_name(file)
+            role = role_of(where, row["split"]) if row.get("split") else role_in_name(file)
             labels = [row["label"]] if row.get("label") else []  # some test lists have none
             builder.add(where, f"{row['youtube_id']}_{start:06d}_{end:06d}.mp4", labels, {"1": role} if role else {})
     return builder.build()
@@ -37,7 +36,7 @@ def read_kinetics(path: Path) -> Listing:
 def read_charades(path: Path) -> Listing:
     builder = Builder("charades", Naming(any_folder=True))
     for file in find_files(path, r".*(train|test).*\.csv"):
-        role = _role_in_name(file)
+        role = role_in_name(file)
         for where, row in read_table(file, ("id", "actions")):
             length = number_in(where, "length", row["length"]) if row.get("length") else float("inf")
             labels, actions = [], []
@@ -74,8 +73,3 @@ def read_mpii(path: Path) -> Listing:
                 )
     numbers = range(_MPII_BACKGROUND + 1, _MPII_LAST_CLASS + 1)
     return builder.build([names.get(number, f"class {number}") for number in numbers])
-
-
-def _role_in_name(file: Path) -> str | None:
-    found = re.search(r"(?<![a-z])(train|val|test)", file.name.lower())
-    return found[1] if found else None
