@@ -124,6 +124,24 @@ def test_other_files_and_other_exports_are_not_overwritten(store, tmp_path):
     assert (tmp_path / "all.txt").read_text() == "mine" and not (tmp_path / "new").exists()
 
 
+def test_a_list_that_the_user_added_is_not_overwritten(store, tmp_path):
+    copy, out = shutil.copytree(store.path, tmp_path / "copy"), tmp_path / "out"
+    export(copy, out, "tsn")
+    (out / "train_1.txt").write_text("mine")
+    save_annotations(copy, Annotations(["x"], [Sample("golf/c.mkv", (0,), splits={"1": "train"})]))
+    with pytest.raises(FlowprepError, match=r"train_1\.txt is not from the earlier export"):
+        export(copy, out, "tsn")
+    assert (out / "train_1.txt").read_text() == "mine" and (out / "all.txt").exists()
+
+
+def test_the_default_stride_is_the_chosen_methods(store, tmp_path):
+    for method, stride in (("dis", 1), ("farneback", 2)):
+        mixed = extract_here([store["golf/c.avi"].source], tmp_path / "store", methods=[method], strides=[stride])
+    with pytest.raises(FlowprepError, match="dis and farneback flow; choose one with --method"):
+        export(mixed, tmp_path / "out", "flo")
+    assert export(mixed, tmp_path / "out", "flo", method="farneback").stack.stride == 2
+
+
 PIECES = st.sampled_from(["..", ".", "/", "\\", " ", "\n", "a", "A", "_", "_2", ".avi", ".mp4", "\udcff", "é" * 200])
 
 

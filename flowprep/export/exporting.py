@@ -64,8 +64,14 @@ def export(
     """Write one stack of each of the store's samples to `output`. The options are those of `flowprep export`."""
     started, folder = time.monotonic(), Path(os.path.abspath(output))
     opened = store if isinstance(store, Store) else open_store(store)
+    methods = sorted(opened.settings.methods)
+    if method is None and len(methods) > 1:
+        if "tvl1" not in methods:
+            raise FlowprepError(f"{opened.path} has {' and '.join(methods)} flow; choose one with --method")
+        method = "tvl1"
     if stride is None:
-        stride = min((stack.stride for stack in opened.settings.requested if stack.stride), default=1)
+        stacks = (stack for stack in opened.settings.requested if stack.stride and method in (None, stack.method))
+        stride = min((stack.stride for stack in stacks), default=1)
     writer = _format(format, whole_number("stride", stride, 1, MAX_STRIDE), bound, first_index, prefix)
     threads = whole_number("threads", count_cores() if threads is None else threads, 1, 1024)
 

@@ -1,7 +1,7 @@
 """An export's folder: claiming it, and its list files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ RECORD_FILE = "export.json"
 _RECORD_VERSION = 1
 
 
-def claim(folder: Path, settings: dict[str, Any], lists: Iterable[str]) -> None:
+def claim(folder: Path, settings: dict[str, Any], lists: Collection[str]) -> None:
     """Take a new or empty folder, or one of an export with the same settings, whose lists go until it is whole."""
     record = folder / RECORD_FILE
     if folder.exists() and not folder.is_dir():
@@ -28,6 +28,8 @@ def claim(folder: Path, settings: dict[str, Any], lists: Iterable[str]) -> None:
                     f"{folder} holds an export with {name} {earlier['settings'].get(name)}, and this one has {value}; "
                     "give -o another folder"
                 )
+        if theirs := [name for name in lists if name not in earlier["lists"] and (folder / name).exists()]:
+            raise FlowprepError(f"{folder / theirs[0]} is not from the earlier export; move it, or use another folder")
         for name in earlier["lists"]:
             (folder / Path(name).name).unlink(missing_ok=True)
     elif folder.exists() and {path.name for path in folder.iterdir()} - {"lost+found", ".DS_Store"}:
