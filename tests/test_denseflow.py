@@ -134,6 +134,15 @@ def test_markers_skip_only_what_was_written_with_the_same_settings(tmp_path):
     assert [done(step=1), done(step=3)] == [0, 1]
 
 
+def test_a_trimmed_video_leaves_none_of_its_earlier_fields(tmp_path):
+    video = write_lossless(tmp_path / "a.mkv", FRAMES)
+    run(video, f"-o={tmp_path}")
+    run(video, "-s=1", f"-o={tmp_path}")
+    run(write_lossless(video, FRAMES[:3]), "-s=1", f"-o={tmp_path}")
+    flow = [f"flow_{axis}_0000{i}.jpg" for axis in "xy" for i in range(2)]
+    assert sorted(os.listdir(tmp_path / "a")) == flow + [f"img_0000{i}.jpg" for i in range(5)]
+
+
 def test_a_list_with_class_folders_goes_on_past_bad_and_short_videos(tmp_path):
     write_lossless(tmp_path / "cat/0.mkv", FRAMES)
     write_lossless(tmp_path / "dog/0.mkv", FRAMES[:2])

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 
 import cv2
@@ -77,9 +78,19 @@ class FileSink:
         folder.parent.mkdir(parents=True, exist_ok=True)
         if hdf5_file is not None:
             shutil.move(staged / "flow.h5", self.options.first_file(folder))
+        written = len(os.listdir(staged)) // len(self.options.names(0))
         _merge(staged, folder)
+        if self.options.step and not self.options.writes_hdf5:  # frames may be someone's only copy
+            self._end_series(folder, written)
         if self.options.step and (self.markers or marker_path(self.output, key).exists()):
             mark_done(self.output, key, self.options, clip.fingerprint.digest)
+
+    def _end_series(self, folder: Path, written: int) -> None:
+        """What is left of a longer video's flow would be counted and read as this one's."""
+        series = ([folder / name for name in self.options.names(field)] for field in count(written))
+        for paths in takewhile(lambda paths: written and paths[0].is_file(), series):
+            for path in paths:
+                path.unlink(missing_ok=True)
 
     def _staged(self, clip: Clip) -> Path:
         folder = self.scratch / clip.job.source.key
