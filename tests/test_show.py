@@ -87,3 +87,23 @@ def test_a_source_video_is_never_overwritten(store, tmp_path):
     source = shutil.copy(store["golf/a.mkv"].source, tmp_path / "a.mp4")
     with pytest.raises(FlowprepError, match="one of the store's videos"):
         show(extract_here([source], tmp_path / "store"), "a.mp4", source)
+
+
+@pytest.mark.parametrize("name", ["s.png", "s.jpg", "s.mp4"])
+def test_only_an_earlier_sheet_is_replaced_unasked(store, tmp_path, name):
+    path, small = tmp_path / name, {"strides": [3], "gammas": [1]}
+    path.write_text("mine")
+    with pytest.raises(FlowprepError, match="--overwrite"):
+        show(store, "a", path, tile=32, **small)
+    assert path.read_text() == "mine"
+    show(store, "a", path, tile=32, overwrite=True, **small)
+    first = path.read_bytes()
+    show(store, "a", path, tile=64, **small)
+    with av.open(path) as file:
+        assert path.read_bytes() != first and next(file.decode(video=0)).width > 64
+
+
+def test_a_name_that_fits_two_videos_is_called_so(tmp_path):
+    write_lossless(tmp_path / "videos/polo/a.mkv", panning(4, 16, 16))
+    with pytest.raises(FlowprepError, match=r"fits 2 videos, such as golf/a\.mkv and polo/a\.mkv"):
+        show(make_store(tmp_path), "a", tmp_path / "s.png")

@@ -16,6 +16,7 @@ from flowprep.cli import options as shared
 @shared.scale_option
 @click.option("--frame", type=int, metavar="N", help="The sheet's frame, from 0.  [default: the middle]")
 @click.option("--tile", type=int, default=240, show_default=True, metavar="PX", help="Each picture's longer side.")
+@click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier sheet.")
 def command(store: Path, video: str, output: str, **options: Any) -> None:
     """Draw a video's flow at each stride and gamma.
 

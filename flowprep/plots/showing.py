@@ -21,6 +21,8 @@ from flowprep.video.encode import write_video
 from flowprep.video.geometry import RGB
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".mp4")
+# It ends every sheet, so that a later one may replace it. To MP4 it is padding, and PNG and JPEG have ended before it.
+_SIGNATURE = b"\0\0\0\x15freeflowprep show"
 _DEFAULT_GAMMAS = (0.5, 1.0, 5.0)
 _MOST_SHEET_PIXELS = 1 << 25
 _SCALE_FRAMES, _SCALE_PERCENTILE, _SMALLEST_SCALE_PX = 8, 99, 0.5
@@ -37,6 +39,7 @@ def show(
     scale: float | None = None,
     frame: int | None = None,
     tile: int = 240,
+    overwrite: bool = False,
 ) -> None:
     """Draw one video's flow to `output`. The options are those of `flowprep show`."""
     opened, path = store if isinstance(store, Store) else open_store(store), Path(output)
@@ -45,6 +48,8 @@ def show(
     video = _find(opened, key)
     if path.exists() and any(_is_source(opened[each], path) for each in opened if Path(each).name == path.name):
         raise FlowprepError(f"the output {path} is one of the store's videos; give -o another name")
+    if path.is_dir() or (path.exists() and not overwrite and not _is_sheet_or_empty(path)):
+        raise FlowprepError(f"the output {path} exists and is not a sheet; give -o another name, or add --overwrite")
     grid = _Grid(video, strides, gammas, method, scale)
     zoom = whole_number("tile", tile, 32, 2048) / max(video.width, video.height)
     size = (max(1, round(video.width * zoom)), max(1, round(video.height * zoom)))
@@ -68,6 +73,8 @@ def show(
         else:
             options = [cv2.IMWRITE_PNG_COMPRESSION, 6] if staged.suffix == ".png" else []
             cv2.imencode(staged.suffix, cv2.cvtColor(next(pages), cv2.COLOR_RGB2BGR), options)[1].tofile(staged)
+        with staged.open("ab") as file:
+            file.write(_SIGNATURE)
         staged.replace(path)
 
 
@@ -126,7 +133,18 @@ class _Grid:
 
 
 def _find(store: Store, name: str) -> Video:
-    return store[name if name in store else match([name], store.videos, Naming()).keys.get(name, name)]
+    if name in store:
+        return store[name]
+    found = match([name], store.videos, Naming())
+    if fitting := found.ambiguous.get(name):
+        raise FlowprepError(f"{name!r} fits {len(fitting):,} videos, such as {fitting[0]} and {fitting[1]}; give one")
+    return store[found.keys.get(name, name)]
+
+
+def _is_sheet_or_empty(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(_SIGNATURE)))
+        return file.read() in (_SIGNATURE, b"")
 
 
 def _is_source(video: Video, path: Path) -> bool:
