@@ -71,6 +71,14 @@ def test_predict_applies_the_stores_size_and_rate(folder, tmp_path, move):
     assert next(iter(probabilities)) == move and sum(probabilities.values()) == pytest.approx(1)
 
 
+def test_a_store_of_videos_at_their_own_size_still_gives_a_new_video_its_size(folder, tmp_path):
+    store = extract_here([folder / "videos"], tmp_path / "store", strides=[45], rgb=True)
+    train_mhi(store.path, tmp_path / "run", recipe="classic", folds=2, split="1")
+    small = write_lossless(tmp_path / "small.mkv", clip("down", 21))
+    large = write_lossless(tmp_path / "large.mkv", clip("down", 21).repeat(3, 1).repeat(3, 2))
+    assert predict(tmp_path / "run", large) == predict(tmp_path / "run", small)
+
+
 def test_predict_computes_the_flow_that_the_store_would_hold(folder, tmp_path):
     video = write_lossless(tmp_path / "long.mkv", np.concatenate([clip("left", 1), clip("down", 1)] * 2))
     store = extract_here([video], tmp_path / "store", strides=[2], gammas=[5], overrides={"warps": 1})

@@ -13,7 +13,7 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from flowprep.errors import FlowprepError
-from flowprep.store import open_store
+from flowprep.store import Store, open_store
 from flowprep.train.metrics import evaluate
 from flowprep.train.mhi.choice import WINDOW_TAU, Choice
 from flowprep.train.mhi.experiments import experiment_choices, experiment_results
@@ -24,11 +24,13 @@ from flowprep.train.mhi.selection import Learner, Trial
 from flowprep.train.mhi.windows import describe_samples
 from flowprep.train.needs import require_labels, require_stacks
 from flowprep.train.runs import Run, start_run
-from flowprep.train.splits import Split, make_protocol
+from flowprep.train.splits import Protocol, Split, make_protocol
 from flowprep.train.workspace import Say, Workspace, quiet
+from flowprep.video.geometry import Geometry
 
 MAX_SAMPLES = 50_000
 _MOST_GROUPS_LEFT_OUT = 25
+_LARGEST_SHORT_SIDE_PX = 2304  # that a Geometry takes
 _MOST_THREADS = 4  # each may hold a kernel matrix of up to 1.2 GB
 
 
@@ -62,6 +64,7 @@ def train_mhi(
     candidates = recipe.candidates(opened)
     require_stacks(opened, protocol, candidates.stacks)
     run = start_run(output, "mhi", opened, division | asdict(recipe), overwrite=overwrite)
+    run.geometry = _trained_geometry(opened, protocol)
     workspace = Workspace(opened, protocol, run.path, say=say)
     say(f"{len(protocol.used):,} samples of {len(protocol.classes)} classes; {protocol.description}")
 
@@ -93,6 +96,15 @@ def train_mhi(
     _save_models(run, replace(learner, span_ends=False), final.choice, _learnt(kept))
     run.finish(final.choice.to_json(), metrics, report)
     return metrics
+
+
+def _trained_geometry(store: Store, protocol: Protocol) -> Geometry:
+    """Speeds and moments are in pixels, so a new video takes the size that the training videos share."""
+    geometry, videos = store.settings.geometry, (store[protocol.samples[n].video] for n in protocol.used)
+    sides = {min(video.width, video.height) for video in videos}
+    if geometry.size or geometry.short_side or len(sides) > 1:
+        return geometry
+    return replace(geometry, short_side=min(sides.pop(), _LARGEST_SHORT_SIDE_PX))
 
 
 def _run_split(learner: Learner, candidates: Candidates, split: Split) -> Outcome:
