@@ -59,7 +59,10 @@ class StructuredEdges:
             raise FlowprepError("edge_model needs OpenCV's contrib modules; install opencv-contrib-python-headless")
         self.device, self.lock, file = device, threading.Lock(), os.path.expanduser(path)
         if not _is_forest(file):
-            raise FlowprepError(f"edge_model {path!r} cannot be read as a structured edge model, such as model.yml.gz")
+            raise FlowprepError(
+                f"edge_model {path!r} cannot be read as a structured edge model, such as model.yml.gz; a store keeps "
+                "the path that it was first given, so put a model there or use another store"
+            )
         self.detector = cv2.ximgproc.createStructuredEdgeDetection(file)
 
     def __call__(self, frames: Array) -> Array:
