@@ -34,7 +34,7 @@ $(BIN)/python:
 # With an NVIDIA driver, this also installs the CuPy build that matches it.
 $(VENV)/.core: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e .
-	cupy=$$($(BIN)/python -c 'from flowprep.devices.hardware import *; print(*(cupy_requirement(gpu.driver) for gpu in visible_gpus()[:1]))') && \
+	cupy=$$($(BIN)/python -c 'from flowprep.devices.hardware import visible_gpus; print(*(gpu.cupy_requirement for gpu in visible_gpus()[:1]))') && \
 		{ [ -z "$$cupy" ] || $(BIN)/pip install -q "$$cupy"; }
 	touch $@
 

@@ -165,7 +165,7 @@ def test_a_client_of_ones_own(videos, undisturbed, tmp_path):
 
 @pytest.fixture
 def nine_gpus(tmp_path, monkeypatch):
-    rows = "".join(f"{index}, GPU-{index}abc-def, 3000, 580.1, Pretend GPU\n" for index in range(9))
+    rows = "".join(f"{index}, GPU-{index}abc-def, 3000, 580.1, 9.0, Default, Pretend GPU\n" for index in range(9))
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
@@ -212,3 +212,18 @@ def test_a_run_on_a_real_gpu(videos, tmp_path):
     assert run_cli("extract", videos, "-o", tmp_path / "a", "--stride", "1,5", "--gamma", "1,5").returncode == 0
     extract_here([videos], tmp_path / "b", device, strides=[1, 5], gammas=[1, 5])
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("row", "workers", "cuda"),
+    [
+        ("80000, 580.1, 9.0, Default", 4, 13),
+        ("80000, 580.1, 7.0, Exclusive_Process", 1, 12),
+        ("4000, 550.2, 8.6, Default", 1, 12),
+    ],
+)
+def test_workers_and_cupy_follow_the_gpu(nine_gpus, tmp_path, monkeypatch, row, workers, cuda):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-abc, {row}, Pretend GPU'\n")
+    monkeypatch.setattr(seats, "count_cores", lambda: 16)
+    assert seats.choose_seats("auto") == [("cuda", 16 // workers, "GPU-abc", "Pretend GPU")] * workers
+    assert choose_gpus(None)[0].cupy_requirement == f"cupy-cuda{cuda}x[ctk]"

@@ -39,6 +39,8 @@ def test_keys_are_relative_to_the_input(tree):
         "cat/0.mp4\ndog/my clip #1.AVI\n",
         "\ufeffcat/0.mp4\r\n\r\n  dog/my clip #1.AVI \r\n",
         '"./cat/0.mp4"\r"dog\\my clip #1.AVI"\r,,\rcat/0.mp4',
+        "Training clips\nsep=;\nPath;Label\ncat/0.mp4;cat\ndog/my clip #1.AVI;dog",
+        "cat/0.mp4 1\ndog/my clip #1.AVI 2",
         "{0}/cat/0.mp4\n{0}/dog/my clip #1.AVI",
     ],
 )
@@ -56,7 +58,18 @@ def test_a_list_elsewhere(tree, tmp_path_factory, monkeypatch):
         ("none.mp4", "train.txt line 3"),
     ]
     monkeypatch.chdir(tree)
-    assert str(tree / "cat/0.mp4") in [source.path for source in find_sources([listing])]
+    assert find_sources([listing])[0][:2] == ("cat/0.mp4", str(tree / "cat/0.mp4"))
+    (tree / "bird/list.txt").write_text("../cat/0.mp4")
+    assert keys(tree / "bird/list.txt") == ["cat/0.mp4"]
+    listing.write_text("none.mp4")
+    with pytest.raises(FlowprepError, match=r"no path in .* exists"):
+        keys(listing)
+
+
+def test_frames_count_beside_a_preview_and_thumbnails_do_not(tree):
+    for number in range(3):
+        (tree / f"cat/{number}.jpg").touch()
+    assert {"cat", "cat/0.mp4"} <= set(keys(tree)) and "dog" not in keys(tree)
 
 
 def test_two_videos_with_one_key_are_refused_unless_they_are_copies(tree):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,13 +13,16 @@ from flowprep.devices import get_device
 from flowprep.errors import FlowprepError
 from flowprep.methods import method_spec
 from flowprep.methods.tvl1 import TvL1
-from flowprep.pipeline.plan import make_plan
+from flowprep.pipeline.engine import run_jobs
+from flowprep.pipeline.jobs import Job, Recipe
+from flowprep.pipeline.plan import make_plan, raced_keys
 from flowprep.pipeline.recorrect import add_corrections
 from flowprep.pipeline.request import Request
-from flowprep.pipeline.runner import Observer
-from flowprep.pipeline.shard_sink import ShardSink
-from flowprep.store import RGB_STACK, StackKey, writer
+from flowprep.pipeline.runner import Observer, _record_crash
+from flowprep.pipeline.shard_sink import ShardSink, open_shard_sink
+from flowprep.store import RGB_STACK, StackKey, maintenance, writer
 from flowprep.store.index import Index
+from flowprep.store.runs import run_folder
 from flowprep.store.settings import load_settings
 from flowprep.video.geometry import Geometry
 from flowprep.video.inputs import find_sources
@@ -93,11 +97,11 @@ def test_an_undecodable_video_is_retried_when_it_changes_or_on_request(videos, s
 
 
 def test_a_source_that_has_gone_keeps_its_stacks(videos, store):
-    (videos / "list.txt").write_text("a.avi")
+    (videos / "list.txt").write_text("a.avi\nb.avi")
     before = contents(store)
     os.rename(videos / "a.avi", videos / "away")
     assert extract_here([videos / "list.txt"], store, strides=[2]).failures[0].stage == "read"
-    assert contents(store) == before
+    assert contents(store).items() >= before.items()
     os.rename(videos / "away", videos / "a.avi")
     assert extract_here([videos / "list.txt"], store).failures == []
 
@@ -161,3 +165,32 @@ def test_correcting_a_store_without_its_videos(videos, store):
         assert StackKey("tvl1", 4, gamma) in video.stacks and stack.derived
         assert np.abs(stack[:] - flowprep.correct(video.flow(4)[:], gamma)).max() <= stack.step_px / 2
     assert add_corrections(store, [Correction(5)], Observer()).skipped == 2
+
+
+def test_a_bare_rerun_keeps_each_stacks_own_scale(videos, store):
+    extract_here([videos], store, gammas=[5])
+    extract_here([videos], store, gammas=[0.5], scale=10)
+    assert missing(videos, store) == {}
+
+
+def test_a_filled_gap_clears_its_failure(videos, tmp_path):
+    store = extract_here([videos / "b.avi"], tmp_path / "store").path
+    job = Job(find_sources([videos])[0], (StackKey("tvl1", 1),), revision=1)
+    with run_folder(store) as scratch:
+        recipe = Recipe(
+            Geometry(), {"tvl1": method_spec("tvl1")}, partial(open_shard_sink, store, scratch, "exact", 1 / 16)
+        )
+        run_jobs([job._replace(start=4)], recipe, get_device("cpu"), 1)
+        _record_crash(job._replace(stop=4), "killed", recipe)
+    assert [failure.stage for failure in flowprep.open_store(store).failures] == ["crash"]
+    repaired = extract_here([videos], store)
+    assert repaired.failures == [] and len(repaired["a.avi"].flow()) == 8
+
+
+def test_two_runs_that_race_for_a_key_are_told_and_lose_nothing(videos, tmp_path):
+    other = write_lossless(tmp_path / "other/a.avi", panning(3, 20, 24, seed=7))
+    store, elsewhere = (extract_here([v], tmp_path / n).path for v, n in ((videos, "store"), (other, "elsewhere")))
+    shutil.copytree(elsewhere / "shards", store / "shards", dirs_exist_ok=True)
+    jobs = [Job(source, ()) for source in find_sources([videos])]
+    assert [failure[:2] for failure in raced_keys(jobs, Index(store), since_ns=0)] == [("a.avi", "collision")]
+    assert maintenance.compact(store) == 0

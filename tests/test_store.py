@@ -1,3 +1,4 @@
+import errno
 import json
 import multiprocessing
 import os
@@ -176,3 +177,13 @@ def test_only_dead_runs_temporary_files_are_cleared(copy):
     os.utime(copy / "tmp" / names["silent"], (0, 0))
     with runs.run_folder(copy) as first, runs.run_folder(copy) as second:
         assert set(os.listdir(copy / "tmp")) == {first.name, second.name, names["elsewhere"]}
+
+
+def test_a_passing_read_error_is_not_damage(copy, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "")
+
+    monkeypatch.setattr("h5py.h5d.open", stale)
+    with pytest.raises(FlowprepError, match="stale file handle"):
+        maintenance.verify(copy)
+    assert not (copy / "damaged").exists()

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from flowprep.errors import VideoError
 from flowprep.video.decode import Decoded, decode, read_video
 from flowprep.video.encode import write_video
+from flowprep.video.folder import in_order
 from flowprep.video.geometry import GREY, RGB, Geometry, View
 from flowprep.video.timing import resample, with_times
 from tests.support import panning, texture, write_lossless
@@ -142,6 +143,12 @@ def halve(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+def blank_the_middle(path):
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size // 376 * 188)
+        file.write(bytes(188 * 61))
+
+
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 48, 64, 3), np.uint8)
 
 
@@ -159,6 +166,8 @@ def only_sound(path):
         ("a.mp4", lambda p: (write_stamped(p, NOISE, range(0, 1600, 40), movflags="faststart"), halve(p)), "truncated"),
         ("a.avi", lambda path: (write_video(path, NOISE, codec="mpeg4"), halve(path)), "truncated"),
         ("a.mkv", lambda path: (write_video(path, NOISE), halve(path)), "truncated"),
+        ("a.flv", lambda path: (write_video(path, NOISE), halve(path)), "truncated"),
+        ("a.ts", lambda path: (write_video(path, NOISE), blank_the_middle(path)), "damaged"),
         ("a.mp4", only_sound, "no video stream"),
         ("a.mkv", lambda path: write_lossless(path, NOISE[:, :8]), "too small"),
         ("a.mkv", lambda path: write_lossless(path, np.zeros((1, 16, 8200), np.uint8)), "limit of 4K"),
@@ -229,3 +238,33 @@ def test_resampling_takes_the_nearest_frame_and_keeps_the_duration(count, source
     chosen = np.array([n for _, n in resample(((None, i / source_fps) for i in range(count)), source_fps, fps)])
     ideal = np.minimum(np.arange(len(chosen)) * source_fps / fps, count - 1)
     assert np.abs(chosen - ideal).max() <= 0.5 + 1e-4 and abs(len(chosen) - count * fps / source_fps) <= 1
+
+
+@pytest.mark.parametrize(
+    ("names", "note"),
+    [
+        ("1_walk.jpg 2_walk.jpg 3_turn.jpg 10_walk.jpg", "gap after 3_turn.jpg"),
+        ("0.jpg 0.04.jpg 0.2.jpg 0.24.jpg", ""),
+        ("v2_f8.png v2_f9.PNG v2_f10.png", ""),
+        ("1_cam3.png 2_cam3.png", ""),
+        ("12_00_59.png 12_01_00.png 12_01_59.png", ""),
+        ("a.png b.png", ""),
+    ],
+)
+def test_frame_names_are_ordered_by_their_numbers(names, note):
+    ordered, notes = in_order(sorted(names.split()))
+    assert ordered == names.split() and bool(notes) == bool(note) and note in "".join(notes)
+
+
+@pytest.mark.parametrize("names", ["1.jpg 1.png 2.jpg 2.png", "cam1_1.jpg cam1_2.jpg cam2_1.jpg cam2_2.jpg"])
+def test_mixed_sequences_are_refused(names):
+    with pytest.raises(VideoError, match="mixes image sequences"):
+        in_order(names.split())
+
+
+def test_concealed_damage_is_noted(tmp_path):
+    write_video(tmp_path / "a.avi", NOISE[:, :, :, 0].repeat(4, 1), codec="mpeg4", options={"qmax": "3"})
+    data = (tmp_path / "a.avi").read_bytes()
+    at = data.index(b"00dc", len(data) // 2) + 300
+    (tmp_path / "a.avi").write_bytes(data[:at] + bytes(200) + data[at + 200 :])
+    assert "concealed damage" in decoded(tmp_path / "a.avi")[1].notes[0]

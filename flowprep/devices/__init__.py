@@ -6,7 +6,17 @@ from typing import Any
 from flowprep.devices.base import Array, Device, NoCudaError
 from flowprep.errors import FlowprepError
 
-__all__ = ["DEVICE_NAMES", "Array", "Device", "NoCudaError", "check_device_name", "get_device", "is_on_gpu"]
+__all__ = [
+    "DEVICE_NAMES",
+    "Array",
+    "Device",
+    "NoCudaError",
+    "check_device_name",
+    "get_device",
+    "is_cuda_fault",
+    "is_on_gpu",
+    "is_out_of_memory",
+]
 
 DEVICE_NAMES = ("auto", "cpu", "cuda")
 
@@ -50,3 +60,13 @@ def _cuda_works() -> bool:
 def is_on_gpu(array: Any) -> bool:
     """Whether `array` is a CuPy array or a CUDA tensor."""
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == 2  # kDLCUDA
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Whether the GPU or its driver has failed. The process's CUDA context may be unusable afterwards."""
+    return isinstance(error, NoCudaError) or type(error).__name__ in ("CUDARuntimeError", "CUDADriverError")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CuPy raises MemoryError for its pool only; for pinned memory or a launch, it gives CUDA's status 2."""
+    return isinstance(error, MemoryError) or (is_cuda_fault(error) and getattr(error, "status", None) == 2)

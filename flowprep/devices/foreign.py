@@ -10,19 +10,28 @@ import numpy as np
 from flowprep.devices import Array, Device, get_device, is_on_gpu
 from flowprep.errors import FlowprepError
 
+_SPARE_BYTES = 256 << 20
+
 
 @contextmanager
 def adopt(array: Any, device_name: str) -> Iterator[tuple[Device, Array, Callable[[Array], Any]]]:
     """Yield the device to work on, `array` as a NumPy or CuPy array, and a function that converts a result back."""
     torch = sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(array, torch.Tensor)
-    array = array.detach() if is_tensor else array
+    if is_tensor:
+        array = array.detach().float() if array.is_floating_point() else array  # NumPy has no bfloat16
     give_back = torch.from_dlpack if torch and is_tensor else lambda result: result
     if not is_on_gpu(array):
         yield get_device(device_name), np.asarray(array), give_back
         return
     if device_name == "cpu":
         raise FlowprepError("the array is on a GPU but device is 'cpu'; move it to the host or leave device out")
-    xp = get_device("cuda").xp
-    with xp.cuda.Device(array.__dlpack_device__()[1]):
-        yield get_device("cuda"), xp.from_dlpack(array), give_back
+    try:
+        import cupy
+    except ImportError:
+        cupy = get_device("cuda").xp  # raises the error that says what to install
+    with cupy.cuda.Device(array.__dlpack_device__()[1]):
+        device = get_device("cuda")
+        yield device, cupy.from_dlpack(array), give_back
+        if is_tensor:
+            device.release_memory(_SPARE_BYTES)  # PyTorch cannot use what CuPy's pool keeps

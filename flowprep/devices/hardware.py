@@ -16,6 +16,13 @@ class Gpu:
     name: str
     free_bytes: int  # 0 if the driver does not say
     driver: str
+    capability: float
+    is_shareable: bool  # several processes may use it at once
+
+    @property
+    def cupy_requirement(self) -> str:
+        """CUDA 13 needs driver 580 or later, and compiles for nothing older than Turing."""
+        return f"cupy-cuda{13 if int(self.driver.split('.')[0]) >= 580 and self.capability >= 7.5 else 12}x[ctk]"
 
 
 def count_cores() -> int:
@@ -34,22 +41,25 @@ def visible_gpus() -> list[Gpu]:
     inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
     if inherited == "" or not shutil.which("nvidia-smi"):
         return []
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,driver_version,name", "--format=csv,noheader,nounits"]
+    fields = "index,uuid,memory.free,driver_version,compute_cap,compute_mode,name"
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
     except subprocess.SubprocessError:
         return []
-    rows = [line.split(", ", 4) for line in listing.splitlines() if line.count(", ") >= 4]
+    rows = [line.split(", ", 6) for line in listing.splitlines() if line.count(", ") >= 6]
     gpus = []
-    for token in [row[0] for row in rows] if inherited is None else map(str.strip, inherited.split(",")):
+    # UUIDs, because CUDA may number mixed GPUs in another order than nvidia-smi.
+    for token in [row[1] for row in rows] if inherited is None else map(str.strip, inherited.split(",")):
         matches = [row for row in rows if token == row[0] or (token.startswith("GPU-") and row[1].startswith(token))]
-        if token.startswith("MIG-") and rows:
-            gpus.append(Gpu(token, f"{rows[0][4]} (MIG)", 0, rows[0][3]))
-        elif len(matches) == 1:
-            _, _, free_mib, driver, name = matches[0]
-            gpus.append(Gpu(token, name, int(free_mib) << 20 if free_mib.isdigit() else 0, driver))
-        else:
+        is_slice = token.startswith("MIG-") and bool(rows)
+        if len(matches) != 1 and not is_slice:
             break  # CUDA, too, ignores everything from the first invalid entry on
+        _, _, free_mib, driver, capability, mode, name = (matches or rows)[0]
+        free_bytes = int(free_mib) << 20 if free_mib.isdigit() and not is_slice else 0
+        gpus.append(
+            Gpu(token, name, free_bytes, driver, float(capability) if capability[0].isdigit() else 0, mode == "Default")
+        )
     return gpus
 
 
@@ -63,8 +73,3 @@ def choose_gpus(wanted: Sequence[int] | None) -> list[Gpu]:
             advice = f"count from 0 to {len(gpus) - 1}" if gpus else "leave --gpus out to use the CPU"
             raise FlowprepError(f"--gpus names GPU {index}, but {len(gpus)} are visible; {advice}")
     return [gpus[index] for index in dict.fromkeys(wanted)]
-
-
-def cupy_requirement(driver: str) -> str:
-    """The CuPy build for a driver version. CUDA 13 needs release 580 or later."""
-    return f"cupy-cuda{13 if int(driver.split('.')[0]) >= 580 else 12}x[ctk]"

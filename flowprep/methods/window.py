@@ -49,7 +49,7 @@ class Window:
         if least_bytes > free_bytes:
             raise OutOfMemoryError(
                 f"stride {reach} at {width}x{height} needs {least_bytes / 2**30:.1f} GiB on the device, and "
-                f"{free_bytes / 2**30:.1f} GiB are free; use --short-side or a smaller stride"
+                f"{free_bytes / 2**30:.1f} GiB are free; use a smaller stride, or --short-side on a new store"
             )
         affordable = (memory_share * free_bytes - reach * slot_bytes) / (pair_bytes + slot_bytes / pairs_per_frame)
         useful = -(-device.batch_pixels // (height * width))

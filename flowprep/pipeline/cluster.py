@@ -2,12 +2,12 @@
 
 import json
 import logging
-import os
 import queue
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowprep.errors import FlowprepError, RunAbortedError
@@ -140,8 +140,8 @@ def users_cluster(client: Any, scheduler: str | None) -> Iterator[Cluster]:
             from distributed import Client
 
             where = scheduler_argument(str(scheduler), "address")
-            if "scheduler_file" in where and not os.path.isfile(str(scheduler)):
-                raise FlowprepError(f"the scheduler file {scheduler} does not exist; start `dask scheduler` first")
+            if "scheduler_file" in where:
+                _check_scheduler_file(where["scheduler_file"])
             try:
                 client = stack.enter_context(Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False))
             except (OSError, ValueError) as error:
@@ -149,3 +149,11 @@ def users_cluster(client: Any, scheduler: str | None) -> Iterator[Cluster]:
         cluster = Cluster(client)
         stack.callback(cluster.close)
         yield cluster
+
+
+def _check_scheduler_file(path: str) -> None:
+    """Dask would wait for ever for a file that is missing or not its own."""
+    try:
+        json.loads(Path(path).read_bytes())["address"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise FlowprepError(f"{path} does not exist or is not a scheduler file; start `dask scheduler` first") from None

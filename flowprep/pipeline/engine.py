@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from flowprep.devices import Device
+from flowprep.devices import Device, is_out_of_memory
 from flowprep.devices.base import slices
 from flowprep.methods.base import Memo
 from flowprep.methods.window import OutOfMemoryError, Window
@@ -157,7 +157,9 @@ class _Engine:
                 return step()
             except OutOfMemoryError:
                 raise
-            except MemoryError as error:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 tried = min(self.most_pairs, self.window.batch_pairs if self.window else 4096)
                 if tried == 1:
                     raise OutOfMemoryError(f"the device has no memory for even one pair: {error}") from None

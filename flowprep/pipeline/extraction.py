@@ -13,7 +13,7 @@ from typing import Any
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS, Outcome, Recipe
-from flowprep.pipeline.plan import estimated_bytes, make_plan
+from flowprep.pipeline.plan import estimated_bytes, make_plan, raced_keys
 from flowprep.pipeline.request import Request, method_specs
 from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.pipeline.shard_sink import open_shard_sink
@@ -98,7 +98,7 @@ def extract(
     A video that fails is listed in the report. FlowprepError means that the run could not start or go on.
     """
     started, observer, path = time.monotonic(), observer or Observer(), Path(os.path.abspath(store))
-    where = Where(device, gpus, scheduler, client)
+    where, started_ns = Where(device, gpus, scheduler, client), time.time_ns()
     geometry, timeout = Geometry(size, short_side, fps), positive_number("timeout", timeout)
     request = Request(
         strides, gammas, scale, remove_dominant, methods, preset, overrides, geometry, rgb, codec, precision
@@ -119,10 +119,11 @@ def extract(
     upgrade = codec is not None or precision is not None
     plan = make_plan(sources, Index(path) if stored else None, settings, retry_failed=retry_failed, upgrade=upgrade)
     report = Report(videos=len(sources), skipped=plan.skipped, failures=plan.failures)
+    outcomes: list[Outcome] = []
 
     if not plan.jobs:
         observer.message("Devices: none, as there is no flow to compute")
-        if not dry_run:
+        if not dry_run and (not stored or os.access(path, os.W_OK)):
             with run_folder(_create(path, request, settings)):
                 pass  # entering it clears what dead runs left
     else:
@@ -135,9 +136,12 @@ def extract(
                 observer.message(describe_estimate(report))
                 _check_space(path, report.estimated_bytes, force)
                 with run_folder(_create(path, request, settings)) as scratch:
-                    report.add(run.execute(replace(recipe, open_sink=partial(sink, scratch)), alive=scratch))
+                    outcomes = run.execute(replace(recipe, open_sink=partial(sink, scratch)), alive=scratch)
     if not dry_run:
-        Index(path).save()
+        index = Index(path)
+        index.save()
+        raced = {failure.key: Outcome(failure.key, failure) for failure in raced_keys(plan.jobs, index, started_ns)}
+        report.add([raced.get(outcome.key, outcome) for outcome in outcomes])
         if listing is not None:
             from flowprep.datasets import attach
 

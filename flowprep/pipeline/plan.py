@@ -90,9 +90,22 @@ def _has_changed(source: Source, history: History) -> bool:
     ):
         raise FlowprepError(
             f"the store has {source.key!r} from {known.path}, and {source.path} is another video; "
-            "rename it, or give --root a folder that makes its key differ"
+            "give --root a folder that makes its key differ, or to replace the stored one, link it from the old path"
         )
     return True
+
+
+def raced_keys(jobs: Sequence[Job], index: Index, since_ns: int) -> list[Failure]:
+    """The jobs whose key another run has given to another video since `since_ns`, which no plan could foresee."""
+    failures = {}
+    for job in (job for job in jobs if len(index.places.get(job.source.key, ())) > 1):
+        entries = [entry for entry in index.entries(job.source.key) if entry.parts and entry.written_ns > since_ns]
+        own = {entry.fingerprint.digest for entry in entries if entry.path == job.source.path}
+        for entry in entries:
+            if own and entry.fingerprint.digest not in own:
+                reason = f"another run gave this key to {entry.path} meanwhile; give the runs a --root above both"
+                failures[entry.key] = Failure(entry.key, "collision", reason)
+    return list(failures.values())
 
 
 def _encoding(stack: StackKey, history: History, settings: Settings) -> tuple[str, float]:

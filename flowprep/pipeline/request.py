@@ -1,7 +1,7 @@
 """Reconciling what a run asks for with what its store has fixed. Omitted options take the stored values."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from itertools import product
 from typing import Any
@@ -34,6 +34,11 @@ class Request:
     codec: str | None = None
     precision: float | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("strides", "gammas", "methods"):
+            if isinstance(getattr(self, name), Iterator):
+                object.__setattr__(self, name, list(getattr(self, name)))
+
     def resolve(self, stored: Settings | None) -> Settings:
         """The settings of this run. Its `requested` are the stacks that it wants."""
         stacks = self._stacks(stored.requested if stored else frozenset())
@@ -59,13 +64,13 @@ class Request:
             _listed("remove_dominant", self.remove_dominant),
         )
         models = earlier - {RGB_STACK} or {StackKey("tvl1", 1)}
-        # Uncorrected stacks have no scale of their own to hand down.
+        # Uncorrected stacks have no scale of their own to hand down to a new γ.
         scales = sorted({stack.scale for stack in models if stack.gamma != 1})
         choices = {tuple(None if new else old for new, old in zip(given, stack)) for stack in models}
         stacks = set()
         for kept in choices:
             options = [new or [old] for new, old in zip(given, kept)]
-            options[3] = given[3] or scales or options[3]
+            options[3] = given[3] or (scales if given[2] else []) or options[3]
             for method, stride, *correction in product(*options):
                 stacks.add(StackKey.of(method, stride, Correction(*correction)))
                 if len(stacks) > MAX_STACKS:

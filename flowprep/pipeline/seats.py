@@ -15,6 +15,7 @@ from flowprep.devices import NoCudaError, check_device_name
 from flowprep.devices.hardware import choose_gpus, count_cores
 from flowprep.errors import FlowprepError
 
+UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU fails
 _CORES_PER_GPU_WORKER = 4  # about as many as one interpreter's lock lets decode and compress
 _MOST_WORKERS_PER_GPU = 4
 _GPU_BYTES_PER_WORKER = 4 << 30
@@ -47,7 +48,7 @@ def choose_seats(device: str, gpus: Sequence[int] | None = None, cpu_bytes_each:
         raise FlowprepError("--gpus and --device cpu contradict each other; give one")
     cores, chosen = count_cores(), [] if device == "cpu" else choose_gpus(gpus)
     if chosen:
-        by_memory = min(gpu.free_bytes for gpu in chosen) // _GPU_BYTES_PER_WORKER
+        by_memory = min(gpu.free_bytes * gpu.is_shareable for gpu in chosen) // _GPU_BYTES_PER_WORKER
         each = max(1, min(cores // len(chosen) // _CORES_PER_GPU_WORKER, by_memory, _MOST_WORKERS_PER_GPU))
         return [Seat("cuda", max(1, cores // (each * len(chosen))), gpu.token, gpu.name) for gpu in chosen] * each
     if device == "cuda" or (device == "auto" and find_spec("cupy")):

@@ -58,7 +58,6 @@ class ShardSink:
     def _entry(self, clip: Clip) -> OpenEntry:
         if id(clip) not in self._open:
             source = clip.job.source
-            self._open[id(clip)] = self.writer.begin(
-                Entry(source.key, source.path, clip.fingerprint, clip.job.revision)
-            )
+            entry = Entry(source.key, source.path, clip.fingerprint, clip.job.revision, given=source.given)
+            self._open[id(clip)] = self.writer.begin(entry)
         return self._open[id(clip)]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from flowprep.errors import RunAbortedError
-from flowprep.pipeline.seats import Seat, worker_process
+from flowprep.pipeline.seats import UNUSABLE_STATUS, Seat, worker_process
 
 _MOST_FAILED_STARTS = 3
 
@@ -62,10 +62,12 @@ class Supervisor:
         for seat, process in ended:
             self._workers.remove((seat, process))
             _reap(process)
-            self._failed_starts += process.returncode == 2
+            self._failed_starts += process.returncode == UNUSABLE_STATUS
             self.deaths += not retire_finished
             if self._failed_starts >= _MOST_FAILED_STARTS or self.deaths > _MOST_FAILED_STARTS * (len(self) + 1):
-                raise RunAbortedError(f"worker processes end as they start (status {process.returncode})")
+                raise RunAbortedError(
+                    f"worker processes keep failing (status {process.returncode}); see their messages above"
+                )
             if process.returncode or not retire_finished:
                 self._workers.append((seat, self._spawn(seat)))
 

@@ -3,18 +3,19 @@
 import errno
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flowprep.devices import Device, NoCudaError, get_device
+from flowprep.devices import Device, NoCudaError, get_device, is_cuda_fault
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import RunAbortedError
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.jobs import Job, Recipe
-from flowprep.pipeline.seats import Seat
+from flowprep.pipeline.seats import UNUSABLE_STATUS, Seat
 from flowprep.pipeline.watchdog import Watchdog
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import probe_all
@@ -65,8 +66,6 @@ def compute(
     """Run `jobs`, for as long as the folder `alive` exists."""
     if watchdog:
         watchdog.allow(recipe.timeout_seconds)
-    device = _open_device(device_name, cores or (seat.cores if seat else 1))
-    cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
     told = time.monotonic()
 
     def on_progress(ended: int, pairs: int) -> None:
@@ -77,7 +76,15 @@ def compute(
                 raise RunAbortedError(f"{alive} is gone, so the run was stopped or taken for dead")
             tell([ended, pairs])
 
-    return run_jobs(jobs, recipe, device, cores, on_progress)
+    try:
+        device = _open_device(device_name, cores or (seat.cores if seat else 1))
+        cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
+        return run_jobs(jobs, recipe, device, cores, on_progress)
+    except Exception as error:
+        if seat and is_cuda_fault(error):  # a fresh process gets a fresh context, and the task is tried again
+            print(f"A worker on GPU {seat.gpu} stops: {error}", file=sys.stderr, flush=True)
+            os._exit(UNUSABLE_STATUS)
+        raise
 
 
 def _open_device(name: str, threads: int) -> Device:

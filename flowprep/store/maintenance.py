@@ -104,7 +104,14 @@ def _survivors(index: Index, key: str) -> Iterator[tuple[Entry, Entry | None]]:
         # An entry with no stacks costs next to nothing, and may carry the facts, a failure or dropped strides.
         has_dropped = entry.facts and entry.facts.dropped_strides
         tells = not entry.parts or entry in (history.known, history.described) or has_dropped
-        yield entry, replace(entry, parts=parts) if entry in history.current and (parts or tells) else None
+        if entry not in history.current:
+            # From another path, it is not an old version but another video, whose run raced this key's.
+            yield (
+                entry,
+                entry if entry.parts and entry.path != history.known.path and os.path.exists(entry.path) else None,
+            )
+        else:
+            yield entry, replace(entry, parts=parts) if parts or tells else None
 
 
 def _copy(store: Path, entry: Entry, writer: ShardWriter) -> None:

@@ -110,7 +110,7 @@ class Video:
         if history.described is None or history.facts is None:
             raise NotStoredError(f"{history.newest.key!r} has not been decoded")
         self._store, self._facts, self._shard = store, history.facts, history.described.shard
-        self._parts, self._default_method = history.stacks, default_method
+        self._parts, self._default_method, self._given = history.stacks, default_method, history.known.given
         self.key, self.source, self.dropped_strides = history.known.key, history.known.path, history.dropped_strides
         self.frames, self.width, self.height = history.facts[:3]
         self.fps, self.notes, self.stacks = history.facts.fps, list(history.facts.notes), sorted(history.stacks)
@@ -173,10 +173,8 @@ class Video:
         return FrameStack(self._store, self._parts[RGB_STACK], self._facts)
 
     def extract_command(self, options: str) -> str:
-        """The command that runs `extract` with `options` on the folder that this video came from."""
-        root = self.source.removesuffix(self.key).rstrip("/")
-        inputs = shlex.quote(root) if root else f"{shlex.quote(self.source)} --root /"
-        return f"flowprep extract {inputs} -o {shlex.quote(str(self._store))} {options}"
+        """The command that runs `extract` with `options` on the input that this video came from."""
+        return f"flowprep extract {shlex.join([*self._given, '-o', str(self._store)])} {options}"
 
     def _missing(self, key: StackKey, why: str = "") -> NotStoredError:
         return NotStoredError(f"{self.key!r} has no {key}{why}; add it with: {self.extract_command(key.options())}")

@@ -36,9 +36,10 @@ class StackKey(NamedTuple):
         """The options of `flowprep extract` that compute this stack."""
         if self == RGB_STACK:
             return "--rgb"
-        scale = f" --scale {self.scale:g}" if self.scale != DEFAULT_SCALE_PX else ""
-        removed = " --remove-dominant" if self.remove_dominant else ""
-        return f"--method {self.method} --stride {self.stride} --gamma {self.gamma:g}{scale}{removed}"
+        # Nothing is left out, since an omitted option would take the store's value.
+        scale = f" --scale {self.scale:g}" if self.gamma != 1 else ""
+        dominant = "--remove-dominant" if self.remove_dominant else "--keep-dominant"
+        return f"--method {self.method} --stride {self.stride} --gamma {self.gamma:g}{scale} {dominant}"
 
 
 RGB_STACK = StackKey("rgb", 0)
@@ -98,11 +99,13 @@ class Entry:
     failure: Failure | None = None
     written_ns: int = 0
     shard: str = ""
+    given: Sequence[str] = ()  # the arguments of `extract` that led to it
 
     def to_json(self) -> dict[str, Any]:
         return {
             "key": self.key,
             "path": self.path,
+            "given": self.given,
             "fingerprint": self.fingerprint._asdict(),
             "revision": self.revision,
             "written_ns": self.written_ns,
@@ -123,6 +126,7 @@ class Entry:
             Failure(entry["key"], **entry["failure"]) if entry["failure"] else None,
             entry["written_ns"],
             shard,
+            entry["given"],
         )
 
 
@@ -162,9 +166,8 @@ class History:
     @property
     def failure(self) -> Failure | None:
         """The newest run's failure, unless a run has succeeded since."""
-        telling = [entry for entry in self.current if entry.failure or entry.facts]
         # One piece of a long video may fail and a later one succeed, which leaves gaps.
-        last_run = [entry for entry in telling if entry.revision == telling[0].revision]
+        last_run = [entry for entry in self.current if entry.revision == self.newest.revision]
         return next((entry.failure for entry in (last_run if self.unfinished else last_run[:1]) if entry.failure), None)
 
     @property

@@ -1,5 +1,6 @@
 """Reading one shard."""
 
+import errno
 import json
 import os
 import shlex
@@ -17,6 +18,17 @@ from flowprep.store.settings import check_version
 
 SHARDS = "shards"
 OFFSETS_SUFFIX = "_offsets"
+_NOT_THE_FILES_FAULT = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.ESTALE,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.ENOTCONN,
+    errno.ETIMEDOUT,
+}
 _UNLOCKED = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
 _UNLOCKED.set_file_locking(False, False)
 
@@ -28,11 +40,14 @@ def reporting_damage(store: Path, shard: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise DamagedStoreError(f"{store / SHARDS / shard} is gone; open the store again") from None
-    except PermissionError:
-        raise FlowprepError(f"no permission to read {store / SHARDS / shard}") from None
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
         if type(error) is FlowprepError:
             raise
+        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
+            raise FlowprepError(
+                f"cannot read {store / SHARDS / shard} ({os.strerror(error.errno or 0).lower()}); "
+                "if that lasts, move the file away and run extract again"
+            ) from None
         advice = f"run: flowprep verify {shlex.quote(str(store))}"
         raise DamagedStoreError(f"{store / SHARDS / shard} is damaged ({error}); {advice}") from None
 

@@ -57,7 +57,7 @@ def decode(
         with closing(open_source(path, geometry.fps, threads)) as source:
             found.fps = geometry.fps or source.fps
             chunk: list[np.ndarray] = []
-            filled = 0
+            filled, has_changed_size = 0, False
             for index, frame in enumerate(_frames(source, geometry.fps, found)):
                 on_frame()
                 if index == stop:
@@ -67,7 +67,8 @@ def decode(
                     if index == 0:
                         found.source_size, found.size = picture.size, _output_size(geometry, picture.size)
                         converter = Converter(views, found.size)
-                    elif picture.size != found.source_size and not found.notes:
+                    elif picture.size != found.source_size and not has_changed_size:
+                        has_changed_size = True
                         change = "from {}x{} to {}x{}".format(*found.source_size, *picture.size)
                         found.notes.append(f"the size changes {change} at frame {index}; scaled to the first size")
                 if index >= start:
@@ -78,6 +79,7 @@ def decode(
                         yield chunk
                         chunk, filled = [], 0
             else:
+                found.notes += source.notes
                 found.complete = True
             if filled:
                 yield [frames[:filled] for frames in chunk]
@@ -112,7 +114,7 @@ def _output_size(geometry: Geometry, source_size: tuple[int, int]) -> tuple[int,
     try:
         check_flow_size(*size)
     except FlowprepError as error:
-        raise VideoError("decode", str(error)) from None
+        raise VideoError("decode", f"{error} (a store keeps its first size, so use a new one)") from None
     return size
 
 

@@ -1,6 +1,8 @@
 """From what the user names (videos, folders, frame folders, list files) to sources with unique keys."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -27,7 +29,9 @@ def find_sources(inputs: Iterable[str | os.PathLike[str]], root: str | os.PathLi
             raise FlowprepError(
                 f"no videos in {given}; give a folder or list of videos (.mp4, .avi, .webm, ...) or of frame folders"
             )
+        arguments = (path, "--root", base) if base else (path,)
         for source in found:
+            source = source._replace(given=arguments)
             first = sources.setdefault(source.key, source)
             if first.path != source.path and not _same_content(first.path, source.path):
                 raise FlowprepError(
@@ -57,14 +61,39 @@ def _given(path: str, root: str | None) -> Iterator[Source]:
         yield Source(_key(found, root or (os.path.dirname(path) if found == path else path), root), found)
 
 
-def _listed(path: str, root: str | None) -> Iterator[Source]:
-    folder = root or os.path.dirname(path)
+def _listed(path: str, root: str | None) -> list[Source]:
+    folder, sources, any_exists = root or os.path.dirname(path), [], False
     for number, text in read_list(path):
-        spellings = [text, os.path.expanduser(text.replace("\\", "/").rstrip(",;"))]
-        places = (os.path.normpath(os.path.join(base, each)) for base in (folder, os.getcwd()) for each in spellings)
-        listed = next(filter(os.path.exists, places), os.path.normpath(os.path.join(folder, text)))
-        for found in list(_search(listed)) or [listed]:
-            yield Source(_key(found, folder, root), found, f"{os.path.basename(path)} line {number}")
+        places = ((each, os.path.join(base, each)) for base in (folder, os.getcwd()) for each in _spellings(text))
+        spelling, listed = next(
+            (place for place in places if os.path.exists(place[1])), (None, os.path.join(folder, text))
+        )
+        any_exists |= spelling is not None
+        if not any_exists and _is_heading(text):
+            continue
+        listed, base = os.path.normpath(listed), folder
+        if not root and not os.path.isabs(spelling or text) and not listed.startswith(folder + os.sep):
+            # A relative line that leads elsewhere is its own key, which stays the same wherever the data is copied.
+            base = listed.removesuffix(re.sub(r"^(\.\./)+", "", os.path.normpath(spelling or text)))
+        origin = f"{os.path.basename(path)} line {number}"
+        sources += [Source(_key(found, base, root), found, origin) for found in list(_search(listed)) or [listed]]
+    if sources and not any_exists:
+        raise FlowprepError(f"no path in {path} exists (the first is {sources[0].path}); give --root their folder")
+    return sources
+
+
+def _spellings(text: str) -> Iterator[str]:
+    """The line as it is; then as Windows or macOS may have written it; then without further columns, such as a label."""
+    yield text
+    text = os.path.expanduser(text.replace("\\", "/"))
+    for each in (text, re.sub(r"(\s+-?\d+)+$", "", text), re.split(r"[,;\t]", text)[0].strip("\"' ")):
+        yield from (unicodedata.normalize(form, each) for form in ("NFC", "NFD") if each)
+
+
+def _is_heading(text: str) -> bool:
+    """Whether a line above the first path is a title or a row of column names."""
+    is_name = text.lower() in ("file", "filename", "name", "path", "video", "videos")
+    return not re.search(r"[/\\]|\.\w{2,4}\b", text) and (is_name or re.search(r"[\s,;=]", text) is not None)
 
 
 def _key(path: str, folder: str, root: str | None) -> str:
@@ -97,7 +126,7 @@ def _search(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
                 yield each
         else:
             images += suffix_of(entry.name) in IMAGE_SUFFIXES
-    if images and not found:  # beside videos, images are thumbnails
+    if images > 2 * found:  # a few images beside videos are their thumbnails
         yield path
 
 

@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-import re
 import stat
-from collections import Counter
 from typing import NamedTuple
 
 from flowprep.errors import VideoError
@@ -14,13 +12,14 @@ VIDEO_SUFFIXES = frozenset(
     for suffix in "3g2 3gp asf avi divx dv flv gif h264 m2ts m4v mj2 mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv y4m".split()  # noqa: SIM905, E501
 )
 IMAGE_SUFFIXES = frozenset((".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"))
-_END_BYTES = 1 << 16
+_BLOCKS, _BLOCK_BYTES = 5, 1 << 15
 
 
 class Source(NamedTuple):
     key: str
     path: str  # absolute
     origin: str = ""  # where a list names it, such as "train.txt line 7"
+    given: tuple[str, ...] = ()  # the arguments of `extract` that lead to it
 
 
 class Fingerprint(NamedTuple):
@@ -28,33 +27,23 @@ class Fingerprint(NamedTuple):
 
     bytes: int
     mtime_ns: int
-    digest: str  # of its size and both its ends; empty if it could not be read
+    digest: str  # of its size, its ends and a few blocks between them; empty if it could not be read
 
 
 def suffix_of(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def frame_files(folder: str) -> list[str]:
-    """The paths of a folder's numbered images, with 2 before 10. A stray image such as cover.jpg is left out."""
-    names = [name for name in os.listdir(folder) if suffix_of(name) in IMAGE_SUFFIXES and not name.startswith(".")]
-    patterns = {name: re.sub(r"\d+", "#", os.path.splitext(name)[0].lower()) for name in names}
-    sequences = sorted(pattern for pattern, count in Counter(patterns.values()).items() if count > 1)
-    if len(sequences) > 1:
-        raise VideoError("decode", f"the folder mixes image sequences ({', '.join(sequences[:3])}); keep one")
-    names = [name for name in names if patterns[name] in sequences or not sequences]
-    return [os.path.join(folder, name) for name in sorted(names, key=_natural_order)]
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    return [int(piece) if i % 2 else piece.lower() for i, piece in enumerate(re.split(r"(\d+)", name))], name
+def images_in(folder: str) -> list[str]:
+    """The names of a folder's images, sorted as text."""
+    return sorted(name for name in os.listdir(folder) if suffix_of(name) in IMAGE_SUFFIXES and not name.startswith("."))
 
 
 def size_and_time(path: str) -> tuple[int, int]:
     """Bytes and modification time; for a frame folder, the total and the latest. Raises OSError and VideoError."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        statuses = [os.stat(file) for file in frame_files(path)]
+        statuses = [os.stat(os.path.join(path, name)) for name in images_in(path)]
         return sum(each.st_size for each in statuses), max(each.st_mtime_ns for each in [status, *statuses])
     if not stat.S_ISREG(status.st_mode):
         raise VideoError("read", "it is not a regular file")
@@ -65,11 +54,13 @@ def fingerprint(path: str) -> Fingerprint:
     """Raises OSError and VideoError."""
     size, mtime_ns = size_and_time(path)
     digest = hashlib.sha256(str(size).encode())
-    # Frames of one size are common, so every frame of a folder adds its ends.
-    files, end_bytes = (frame_files(path), _END_BYTES // 16) if os.path.isdir(path) else ([path], _END_BYTES)
-    for file in files:
+    # Uncompressed frames and videos all have one size, and often the same black ends, so the middle counts too.
+    is_folder = os.path.isdir(path)
+    block_bytes = _BLOCK_BYTES // 16 if is_folder else _BLOCK_BYTES
+    for file in [os.path.join(path, name) for name in images_in(path)] if is_folder else [path]:
         with open(file, "rb", buffering=0) as stream:
-            digest.update(stream.read(end_bytes))
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - end_bytes))
-            digest.update(stream.read(end_bytes))
+            last_start = max(0, stream.seek(0, os.SEEK_END) - block_bytes)
+            for start in sorted({last_start * number // (_BLOCKS - 1) for number in range(_BLOCKS)}):
+                stream.seek(start)
+                digest.update(stream.read(block_bytes))
     return Fingerprint(size, mtime_ns, digest.hexdigest()[:32])

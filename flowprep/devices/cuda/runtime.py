@@ -10,7 +10,7 @@ import numpy as np
 
 from flowprep.devices.base import Array, NoCudaError, Part
 from flowprep.devices.cuda.sources import load_source
-from flowprep.devices.hardware import cupy_requirement, visible_gpus
+from flowprep.devices.hardware import visible_gpus
 
 
 class Limits(NamedTuple):
@@ -46,14 +46,14 @@ def open_runtime() -> Runtime:
         if not gpus:
             raise NoCudaError("no NVIDIA GPU is visible; use --device cpu") from None
         reason = "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load ({_first_line(error)})"
-        raise NoCudaError(f"{reason}; run: pip install '{cupy_requirement(gpus[0].driver)}'") from None
+        raise NoCudaError(f"{reason}; run: pip install '{gpus[0].cupy_requirement}'") from None
     try:
         return _runtime_of(cupy.cuda.runtime.getDevice())
     except NoCudaError:
         raise
     except Exception as error:  # CuPy's errors for a missing driver, library or header share no narrower class
         gpus = visible_gpus()
-        advice = f"run: pip install '{cupy_requirement(gpus[0].driver)}'" if gpus else "use --device cpu"
+        advice = f"run: pip install '{gpus[0].cupy_requirement}'" if gpus else "use --device cpu"
         raise NoCudaError(f"CUDA does not start ({_first_line(error)}); {advice}") from None
 
 
@@ -136,6 +136,7 @@ class CupyRuntime:
         pool = self.xp.get_default_memory_pool()
         if pool.free_bytes() > spare_bytes:
             pool.free_all_blocks()
+            self.xp.get_default_pinned_memory_pool().free_all_blocks()
 
 
 class _Download:
