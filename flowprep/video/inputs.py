@@ -83,7 +83,7 @@ def _listed(path: str, root: str | None) -> list[Source]:
 
 
 def _spellings(text: str) -> Iterator[str]:
-    """The line as it is; then as Windows or macOS may have written it; then without further columns, such as a label."""
+    """The line as it is, as Windows or macOS may have written it, and without further columns such as a label."""
     yield text
     text = os.path.expanduser(text.replace("\\", "/"))
     for each in (text, re.sub(r"(\s+-?\d+)+$", "", text), re.split(r"[,;\t]", text)[0].strip("\"' ")):
