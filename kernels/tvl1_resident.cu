@@ -158,7 +158,7 @@ __device__ __forceinline__ void solve_band(ARGUMENTS) {
         here.each_pixel([&](float* slot, int x, int y, bool inside) {
             float3 data = make_float3(0.f, 0.f, 0.f);
             if (inside) data = data_term(here.level, first, second, x, y, slot[0], slot[GY]);
-            slot[0] = data.x, slot[GY] = data.y, slot[RHO] = data.z;
+            slot[0] = data.x, slot[GY] = data.y, slot[RHO] = data.z, slot[4 * Tile::INVERSE] = inverse_square(data.x, data.y);
         });
         each_value([&](int r, int j) { tile.u[r][j] = parked[0][r][j], tile.v[r][j] = parked[1][r][j]; });
         __syncthreads();

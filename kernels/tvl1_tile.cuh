@@ -30,6 +30,7 @@ struct Level {
 struct Edge { float4 u[32], v[32]; };
 struct Planes {
     float4 gx[ROWS][32], gy[ROWS][32], rho[ROWS][32];  // the data term, times 2 lambda theta
+    float4 inverse[ROWS][32];
     Edge edge;
     float side_u[ROWS][32], side_v[ROWS][32];
 };
@@ -68,6 +69,8 @@ __device__ __forceinline__ float3 data_term(
     return make_float3(k * warped.y, k * warped.z, k * fmaf(-warped.z, v, fmaf(-warped.y, u, difference)));
 }
 
+__device__ __forceinline__ float inverse_square(float gx, float gy) { return __fdividef(1.f, fmaf(gx, gx, fmaf(gy, gy, 1e-20f))); }
+
 struct Tile {
     float u[ROWS][4], v[ROWS][4], pux[ROWS][4], puy[ROWS][4], pvx[ROWS][4], pvy[ROWS][4];
     float column_one[3], row_zero[ROWS];  // on padding these overflow the dual step's denominator
@@ -75,7 +78,7 @@ struct Tile {
     float *side, *right;  // slots of Planes::side_u[0]
     bool topmost, leftmost, rightmost;
 
-    static constexpr int GY = 32 * ROWS, RHO = 2 * GY, EDGE = 3 * GY, TO_V = 32, SIDE_V = 32 * ROWS;
+    static constexpr int GY = 32 * ROWS, RHO = 2 * GY, INVERSE = 3 * GY, EDGE = 4 * GY, TO_V = 32, SIDE_V = 32 * ROWS;
 
     // (x, y) is the tile's first pixel. Threads beyond the last group are padding throughout.
     __device__ __forceinline__ Tile(const Level& level, int x, int y) {
@@ -107,17 +110,17 @@ struct Tile {
         float change = 0.f;
 #pragma unroll
         for (int r = ROWS - 1; r >= 0; --r) {
-            float above_u[4], above_v[4], gx[4], gy[4], rho[4], row_change = 0.f;
+            float above_u[4], above_v[4], gx[4], gy[4], rho[4], inverse[4], row_change = 0.f;
             if (r == 0) before_top_row();
             unpack(r ? pack(puy[r ? r - 1 : 0]) : own[EDGE], above_u);
             unpack(r ? pack(pvy[r ? r - 1 : 0]) : own[EDGE + TO_V], above_v);
             unpack(own[32 * r], gx), unpack(own[32 * r + GY], gy), unpack(own[32 * r + RHO], rho);
+            unpack(own[32 * r + INVERSE], inverse);
             float left_u = side[32 * r], left_v = side[32 * r + SIDE_V];
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 const float residual = fmaf(gx[j], u[r][j], fmaf(gy[j], v[r][j], rho[j]));
-                const float inverse = __fdividef(1.f, fmaf(gx[j], gx[j], fmaf(gy[j], gy[j], 1e-20f)));
-                const float pull = __saturatef(fmaf(-residual, inverse, .5f)) - .5f;  // the three-way threshold
+                const float pull = __saturatef(fmaf(-residual, inverse[j], .5f)) - .5f;  // the three-way threshold
                 const float new_u = fmaf(theta, pux[r][j] - left_u + puy[r][j] - above_u[j], fmaf(pull, gx[j], u[r][j]));
                 const float new_v = fmaf(theta, pvx[r][j] - left_v + pvy[r][j] - above_v[j], fmaf(pull, gy[j], v[r][j]));
                 const float du = new_u - u[r][j], dv = new_v - v[r][j];

@@ -12,7 +12,16 @@
 
 constexpr int HALO = 4;
 
-struct Progress { int side, converged; float budget; };
+// A pair's next launch of `iterate` runs `count` iterations, 0 once its warp has ended, and may measure the last.
+struct Progress {
+    int count, measure, done, side;
+    float budget;
+
+    __device__ __forceinline__ void plan(const Level& level) {
+        for (count = measure = 0; count < HALO && done < level.iterations && !measure; ++count, ++done)
+            measure = done % 2 && spend_budget(budget, level.tolerance);
+    }
+};
 
 struct Layout {
     int pitch, padding, area;
@@ -39,7 +48,7 @@ extern "C" __global__ void linearise(
     const Layout layout(level);
     const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch, pair = blockIdx.y;
     if (i >= layout.area) return;
-    if (i == 0) progress[pair].converged = 0, progress[pair].budget = 0.f;
+    if (i == 0) progress[pair].done = 0, progress[pair].budget = 0.f, progress[pair].plan(level);
     const float* const flow = state + layout.state(progress[pair].side) + i;
     const float *const first = image_in_slot(level, images, pairs[pair].x), *const second = image_in_slot(level, images, pairs[pair].y);
     const float3 term = x < 0 ? make_float3(0.f, 0.f, 0.f) : data_term(level, first, second, x, y, flow[0], flow[layout.area]);
@@ -47,13 +56,14 @@ extern "C" __global__ void linearise(
     out[0] = term.x, out[layout.area] = term.y, out[2 * layout.area] = term.z;
 }
 
-// Runs 1 <= count <= HALO iterations. changes: (N, tiles), the last iteration's sum of squared changes.
+// changes: (N, tiles), the measured iteration's sum of squared changes.
 // Launch: `across` * down tiles along x, counted from the bottom right; lanes * groups threads, whole warps.
 extern "C" __global__ void __launch_bounds__(256, 2) iterate(
-    const Level level, int count, int has_duals, int across, float* state, const float* __restrict__ data,
+    const Level level, int has_duals, int across, float* state, const float* __restrict__ data,
     const Progress* progress, float* changes)
 {
-    if (progress[blockIdx.y].converged) return;
+    const int count = progress[blockIdx.y].count, measure = progress[blockIdx.y].measure;
+    if (count == 0) return;
     const Layout layout(level);
     const int t = threadIdx.x, group = t / level.lanes, lane = t % level.lanes;
     const int column = blockIdx.x % across, row = blockIdx.x / across, wide = 4 * level.lanes, tall = ROWS * level.groups;
@@ -76,8 +86,12 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
         unpack(fetch(from, 0, true), tile.u[r]), unpack(fetch(from, 1, true), tile.v[r]);
         unpack(fetch(from, 2, has_duals), tile.pux[r]), unpack(fetch(from, 3, has_duals), tile.puy[r]);
         unpack(fetch(from, 4, has_duals), tile.pvx[r]), unpack(fetch(from, 5, has_duals), tile.pvy[r]);
+        float gx[4], gy[4], inverse[4];
+        unpack(fetch(data + layout.data(), 0, true), gx), unpack(fetch(data + layout.data(), 1, true), gy);
 #pragma unroll
-        for (int plane = 0; plane < 3; ++plane) tile.own[32 * r + plane * Tile::GY] = fetch(data + layout.data(), plane, true);
+        for (int j = 0; j < 4; ++j) inverse[j] = inverse_square(gx[j], gy[j]);
+        tile.own[32 * r] = pack(gx), tile.own[32 * r + Tile::GY] = pack(gy), tile.own[32 * r + Tile::INVERSE] = pack(inverse);
+        tile.own[32 * r + Tile::RHO] = fetch(data + layout.data(), 2, true);
         if (kept_column && inside && (top <= 0 || y + r >= top + HALO) && (row == 0 || y + r < top + tall - HALO)) kept_rows |= 1 << r;
     }
     __syncthreads();
@@ -88,14 +102,14 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
 #pragma unroll 1
     for (int n = 0; n < count; ++n) {
         __syncthreads();
-        if (level.tolerance > 0.f && n == count - 1) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
+        if (measure && n == count - 1) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
         else tile.primal<false>(level.theta, 0, [] {});
         __syncthreads();
         tile.dual(level.tau_over_theta, [&] {
             if (group == level.groups - 1) tile.repeat_bottom_row();
         });
     }
-    if (level.tolerance > 0.f && t < 32) {
+    if (measure && t < 32) {
         const float change = block_change(scratch(level));
         if (t == 0) changes[blockIdx.y * gridDim.x + blockIdx.x] = change;
     }
@@ -110,17 +124,17 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
     }
 }
 
-// Follows each `iterate`: turns to the side that it wrote and, if the stop test is on, applies it to those two iterations.
+// Follows each `iterate`: turns to the side that it wrote, applies the stop test and plans the next.
 // Launch: one warp along x.
 extern "C" __global__ void advance(const Level level, int tiles, const float* changes, Progress* progress) {
     Progress now = progress[blockIdx.y];
-    if (now.converged) return;
+    if (now.count == 0) return;
     float sum = 0.f;
-    const bool measure = spend_budget(now.budget, level.tolerance);
-    for (int i = threadIdx.x; measure && i < tiles; i += 32) sum += changes[blockIdx.y * tiles + i];
+    for (int i = threadIdx.x; now.measure && i < tiles; i += 32) sum += changes[blockIdx.y * tiles + i];
     sum = warp_sum(sum);
-    if (measure) now.budget = sum, now.converged = sum <= level.tolerance;
+    if (now.measure) now.budget = sum, now.done = sum <= level.tolerance ? level.iterations : now.done;
     now.side = 1 - now.side;
+    now.plan(level);
     if (threadIdx.x == 0) progress[blockIdx.y] = now;
 }
 

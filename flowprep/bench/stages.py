@@ -40,7 +40,7 @@ from flowprep.video.sources import Fingerprint, Source
 STAGES = ("decode", "solve", "correct", "compress", "write", "end to end", "read back")
 _MOST_VIDEOS, _MOST_FRAMES = 10, 65
 _SOLVER_SECONDS = 1.5  # of work for one timing, by the method's own estimate
-_SAMPLE_PIXELS = 1 << 24
+_SAMPLE_PIXELS = 1 << 26
 _WRITE_BYTES = 200 << 20
 
 
@@ -64,7 +64,7 @@ def bench(
             clips, rates = _decode(sources, settings.geometry, method, strides, repeats)
             rates["solve"] = solver_rate(device, method, _affordable(clips, method, strides, device), strides, repeats)
             rates |= _after_solving(device, method, clips, stacks, settings, folder, repeats)
-            limit, capacity = _limit(rates, device)
+            limit, capacity = _limit(rates, device, settings.codec)
             jobs = _jobs_for(seconds * capacity, sources, settings)
             rates["end to end"] = _end_to_end(jobs, settings, device, folder, min(repeats, 3))
             peers = opencv_rates(clips, strides, min(repeats, 3))
@@ -129,14 +129,22 @@ def _after_solving(
     repeats: int,
 ) -> dict[str, Rate]:
     height, width = clips[0].shape[1:3]
-    each = max(1, min(8, _SAMPLE_PIXELS // (height * width * len(stacks) * len(clips))))
+    each = max(1, min(8 if device.kind == "cpu" else 60, _SAMPLE_PIXELS // (height * width * len(stacks) * len(clips))))
     samples = [(clip[: s.stride + each], s.stride) for clip in clips for s in stacks if len(clip) > s.stride]
     flow = device.upload(np.concatenate([solve_frames(device, method, *sample) for sample in samples]))
     correction = stacks[0].correction
     step = codecs.step_px(settings.precision, correction, width, height)
-    rates = {"correct": measure(lambda: device.download(correction.quantise(device, flow, step)), len(flow), repeats)}
-    packed = device.download(correction.quantise(device, flow, step))
-    rates["compress"] = measure(lambda: [codecs.encode_field(settings.codec, p) for p in packed], len(packed), repeats)
+
+    def quantise() -> None:
+        device.download(correction.quantise(device, flow, step)[:1, :1, :1, :1])
+
+    def pack() -> np.ndarray:
+        return device.download(codecs.pack_fields(device, settings.codec, correction, flow, step))
+
+    packed, rates = pack(), {"correct": measure(quantise, len(flow), repeats)}
+    on_device = device.kind == "cuda" and settings.codec == "exact"
+    compress = pack if on_device else lambda: [codecs.encode_field(settings.codec, each) for each in packed]
+    rates["compress"] = measure(compress, len(packed), repeats)
     items = [codecs.encode_field(settings.codec, planes) for planes in packed]
     rounds = min(math.ceil(_WRITE_BYTES / sum(map(len, items))), math.ceil(10_000 / len(items)))
 
@@ -161,10 +169,11 @@ def _after_solving(
     return rates | {"read back": measure(lambda: [len(stack[ten]) for ten in slices(count, 10)], count, repeats)}
 
 
-def _limit(rates: dict[str, Rate], device: Device) -> tuple[str, float]:
+def _limit(rates: dict[str, Rate], device: Device, codec: str = "exact") -> tuple[str, float]:
     """The stage that takes most of the scarcest resource, and the rate that the resource allows."""
-    on_device = ["solve", "correct"]
-    resources = [(["decode", "compress", *(on_device if device.kind == "cpu" else [])], count_cores()), (["write"], 1)]
+    on_device = [] if device.kind == "cpu" else ["solve", "correct", *(["compress"] if codec == "exact" else [])]
+    on_cores = [stage for stage in ("decode", "solve", "correct", "compress") if stage not in on_device]
+    resources = [(on_cores, count_cores()), (["write"], 1)]
     resources += [(on_device, max(1, len(visible_gpus())))] if device.kind == "cuda" else []
     capacity, stages = min((n / sum(1 / rates[stage].median for stage in stages), stages) for stages, n in resources)
     return min(stages, key=lambda stage: rates[stage].median), capacity

@@ -6,7 +6,7 @@ import click
 
 from flowprep.cli import options as shared
 
-_RESOURCES = {"decode": "one core", "compress": "one core", "write": "one writer, synced", "read back": "one core"}
+_RESOURCES = {"decode": "one core", "write": "one writer, synced", "read back": "one core"}
 
 
 @click.command("bench")
@@ -62,6 +62,9 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
     work, machine, rates = result["workload"], result["machine"], result["pairs_per_second"]
     on_device = "one core" if result["device"] == "CPU" else "one GPU"
+    resources = (
+        _RESOURCES | {"end to end": "the machine"} | ({"compress": "one core"} if work["codec"] != "exact" else {})
+    )
     lines = [
         f"{result['device']}; {machine['cpu']}, {machine['cores']} cores",
         f"{work['videos']} {'generated ' * work['generated']}videos at {work['size'][0]}x{work['size'][1]}, "
@@ -71,9 +74,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         f"{'Stage':<14}{'On':<20}Pairs/s: median (lowest to highest)",
     ]
     for stage, rate in rates.items():
-        lines.append(
-            f"{stage:<14}{(_RESOURCES | {'end to end': 'the machine'}).get(stage, on_device):<20}{Rate(**rate)}"
-        )
+        lines.append(f"{stage:<14}{resources.get(stage, on_device):<20}{Rate(**rate)}")
     for kind, rate in result["opencv_tvl1_pairs_per_second"].items():
         ratio = f"; solve is {rates['solve']['median'] / rate['median']:,.0f}x that"
         lines.append(f"{'OpenCV TV-L1':<14}{'one GPU' if kind == 'cuda' else 'one core':<20}{Rate(**rate)}{ratio}")

@@ -67,7 +67,7 @@ class Device(ABC):
 
     @abstractmethod
     def in_parallel(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
-        """Call `work` on every part, on threads or streams, and wait. A part may be run twice."""
+        """Call `work` on every part, on the CPU on several threads. A part may be run twice."""
 
     @abstractmethod
     def upload(self, array: Any) -> Array:

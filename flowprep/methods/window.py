@@ -10,7 +10,7 @@ from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo, Workspace
 
 _MOST_PAIRS = 4096
-_CONSUMER_BYTES_PER_PIXEL = 8  # what the caller makes of a result, such as its quantised form
+_CONSUMER_BYTES_PER_PIXEL = 12  # what the caller makes of a result, such as its quantised form
 
 
 class Window:

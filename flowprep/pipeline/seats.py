@@ -18,7 +18,7 @@ from flowprep.errors import FlowprepError
 UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU fails
 _CORES_PER_GPU_WORKER = 4  # about as many as one interpreter's lock lets decode and compress
 _MOST_WORKERS_PER_GPU = 4
-_GPU_BYTES_PER_WORKER = 4 << 30
+_GPU_BYTES_PER_WORKER = 6 << 30
 _HOST_BYTES_PER_WORKER = 400 << 20
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -29,7 +29,8 @@ class ShardSink:
         self._open: dict[int, OpenEntry] = {}
 
     def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
-        return correction.quantise(device, flow, codecs.step_px(self.precision, correction, *flow.shape[2:]))
+        step_px = codecs.step_px(self.precision, correction, *flow.shape[2:])
+        return codecs.pack_fields(device, self.codec, correction, flow, step_px)
 
     def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> list[bytes]:
         if stack == RGB_STACK:

@@ -9,6 +9,8 @@ import numpy as np
 from isal import isal_zlib
 
 from flowprep.correction import Correction
+from flowprep.devices import Array, Device
+from flowprep.devices.cuda.deflate import deflate as deflate_on_gpu
 from flowprep.errors import DamagedStoreError
 
 FLOW_CODECS = ("exact", "jpeg")
@@ -26,8 +28,16 @@ def step_px(precision: float, correction: Correction, *sides: int) -> float:
     return max(precision * min(1, correction.gamma), reach / 32767)
 
 
+def pack_fields(device: Device, codec: str, correction: Correction, flow: Array, step: float) -> Array:
+    """The device's share of encoding (N, 2, H, W) flow: correcting, quantising and, on a GPU, deflating."""
+    planes = correction.quantise(device, flow, step)
+    return deflate_on_gpu(device, planes) if codec == "exact" and device.kind == "cuda" else planes
+
+
 def encode_field(codec: str, planes: np.ndarray) -> bytes:
-    """`planes` is (2, 2, H, W) uint8, from `Correction.quantise`."""
+    """`planes` is one item of `pack_fields`: (2, 2, H, W) uint8, or a row that holds a finished stream."""
+    if planes.ndim == 1:
+        return planes[4 : 4 + int.from_bytes(planes[:4].data, "little")].tobytes()
     if codec == "exact":
         return isal_zlib.compress(planes.data, 1)
     steps = _unshuffle(planes[0], planes[1])

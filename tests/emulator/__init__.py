@@ -92,10 +92,6 @@ class EmulatedRuntime:
             assert run(shape.ctypes, pointers.ctypes, sizes.ctypes, len(values)), f"{kernel} takes other arguments"
         self.launched.add(kernel)
 
-    def on_streams(self, work, parts):
-        for part in parts:
-            work(part)
-
     def download_later(self, array):
         copy = np.array(array)
         return lambda: copy

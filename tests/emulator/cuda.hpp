@@ -40,6 +40,9 @@ inline float __saturatef(float v) { return v > 0.f ? (v < 1.f ? v : 1.f) : 0.f; 
 inline float rsqrtf(float v) { return 1.f / sqrtf(v); }
 template <class T> T opaque(T v) { return v; }
 template <class T> T atomicAdd(T* p, T v) { return std::exchange(*p, *p + v); }
+inline int __clz(unsigned v) { return v ? __builtin_clz(v) : 32; }
+inline unsigned __brev(unsigned v) { unsigned r = 0; for (int i = 0; i < 32; ++i) r |= (v >> i & 1) << (31 - i); return r; }
+template <class T> T atomicOr(T* p, T v) { return std::exchange(*p, *p | v); }
 template <class T> T atomicMax(T* p, T v) { return std::exchange(*p, max(*p, v)); }
 template <class T> T atomicMin(T* p, T v) { return std::exchange(*p, min(*p, v)); }
 template <class T> T atomicExch(T* p, T v) { return std::exchange(*p, v); }

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import Array, Device, Level, Part, slices
+from flowprep.devices.base import Array, Device, Level, Part
 from flowprep.devices.cuda import runtime as runtimes
-from flowprep.devices.cuda.tvl1 import STREAMS, LevelSolver
+from flowprep.devices.cuda.tvl1 import LevelSolver
 
 
 def open_cuda() -> "CudaDevice":
@@ -27,7 +27,7 @@ class CudaDevice(Device):
 
     def __init__(self, runtime: runtimes.Runtime) -> None:
         self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
-        self.batch_pixels = runtime.limits.processors * 200_000
+        self.batch_pixels = runtime.limits.processors * 400_000
         self.levels = LevelSolver(runtime)
 
     def run(
@@ -42,18 +42,19 @@ class CudaDevice(Device):
         self.levels.solve(level, images, pairs, coarse, flow)
 
     def split(self, count: int, pixels: int) -> list[slice]:
-        """One stream's launches fill the gaps that the other's leave, at the end of a level and on tiny levels."""
-        return slices(count, -(-count // STREAMS) if count * pixels > self.batch_pixels // 8 else count)
+        return [slice(0, count)]
 
     def in_parallel(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
-        self.runtime.on_streams(work, parts)
+        for part in parts:
+            work(part)
         if self.levels.has_stalled():
             warnings.warn(
                 "the GPU did not run a pair's blocks together, as under MPS limits; using the slower tiled kernel",
                 RuntimeWarning,
                 stacklevel=2,
             )
-            self.runtime.on_streams(work, parts)
+            for part in parts:
+                work(part)
 
     def upload(self, array: Any) -> Array:
         return self.xp.asarray(array, order="C")

@@ -1,6 +1,5 @@
 """The seam between the CUDA device and CuPy. Tests put the CPU emulator in its place."""
 
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from flowprep.devices.base import Array, NoCudaError, Part
+from flowprep.devices.base import Array, NoCudaError
 from flowprep.devices.cuda.sources import load_source
 from flowprep.devices.hardware import visible_gpus
 
@@ -29,7 +28,6 @@ class Runtime(Protocol):
         self, kernel: str, grid: tuple[int, ...], block: int, args: Sequence[Any], shared_bytes: int
     ) -> None: ...
     def blocks_per_processor(self, kernel: str, block: int, shared_bytes: int) -> int: ...
-    def on_streams(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None: ...
     def download_later(self, array: Array) -> Callable[[], np.ndarray]: ...
     def free_bytes(self) -> int: ...
     def release_memory(self, spare_bytes: int) -> None: ...
@@ -79,7 +77,6 @@ class CupyRuntime:
             raise RuntimeError("the kernels need NVRTC 12.3 or later")
         self._modules: dict[str, Any] = {}
         self._functions: dict[str, Any] = {}
-        self._local = threading.local()
         self._copies = cupy.cuda.Stream(non_blocking=True)
         self._function("correction.limit")  # a missing compiler shows now, not in the middle of a run
 
@@ -101,31 +98,13 @@ class CupyRuntime:
         occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return occupancy(self._function(kernel).kernel.ptr, block, shared_bytes)
 
-    def on_streams(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
-        """Queue each part on a stream of its own, after what the current stream holds, and wait for them."""
-        cuda = self.xp.cuda
-        streams = self._local.__dict__.setdefault("streams", [])
-        streams += [cuda.Stream(non_blocking=True) for _ in parts[len(streams) :]]
-        ready = cuda.get_current_stream().record()
-        try:
-            for stream, part in zip(streams, parts):
-                stream.wait_event(ready)
-                with stream:
-                    work(part)
-        finally:  # also after an error: the caller's arrays must outlive the kernels that use them
-            for stream in streams:
-                self._mark(stream).synchronize()
-
-    def _mark(self, stream: Any) -> Any:
-        """An event to sleep on. A stream's own `synchronize` would spin on a core that decoding needs."""
-        return stream.record(self.xp.cuda.Event(block=True, disable_timing=True))
-
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
         cuda, array = self.xp.cuda, self.xp.ascontiguousarray(array)
         host = np.frombuffer(cuda.alloc_pinned_memory(array.nbytes or 1), array.dtype, array.size).reshape(array.shape)
         self._copies.wait_event(cuda.get_current_stream().record())
         array.data.copy_to_host_async(host.ctypes.data, array.nbytes, self._copies)
-        return _Download(self._mark(self._copies), array, host)
+        # A blocking event, because waiting on any other would spin on a core that decoding needs.
+        return _Download(self._copies.record(cuda.Event(block=True, disable_timing=True)), array, host)
 
     def free_bytes(self) -> int:
         pool = self.xp.get_default_memory_pool()

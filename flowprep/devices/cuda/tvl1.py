@@ -9,11 +9,10 @@ import numpy as np
 from flowprep.devices.base import Array, Level, slices
 from flowprep.devices.cuda.runtime import Runtime
 
-STREAMS = 2
 ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
 _MOST_THREADS = 512
 _TILE_LANES = _TILE_GROUPS = 16
-_TILED_SCRATCH_BYTES = 1 << 28
+_TILED_SCRATCH_BYTES = 1 << 30
 _FIXED, _CONVERGING = "tvl1_resident.fixed_level", "tvl1_resident.converging_level"
 _LEVEL = np.dtype(
     [(name, "f4" if kind is float else "i4") for name, kind in Level.__annotations__.items()]
@@ -35,7 +34,7 @@ def _threads(lanes: int, groups: int) -> int:
 
 
 def _shared_bytes(lanes: int, groups: int) -> int:
-    planes, edge, scratch = 32 * (56 * ROWS + 32), 1024, 76
+    planes, edge, scratch = 32 * (72 * ROWS + 32), 1024, 76
     return _threads(lanes, groups) // 32 * planes + -(-lanes // 32) * edge + scratch
 
 
@@ -62,14 +61,14 @@ class LevelSolver:
             self._solve_tiled(level, images, pairs[part], coarse[part], flow[part])
 
     def has_stalled(self) -> bool:
-        """Whether one of this thread's finished launches gave up waiting. If so, later ones use the tiled kernel."""
-        flags = self._local.__dict__.pop("flags", [])
-        stalled = any(int(flag[0]) for flag in flags)
+        """Wait for this thread's resident launches. If one gave up waiting, use the tiled kernel from now on."""
+        flag = self._local.__dict__.pop("flag", None)
+        stalled = flag is not None and bool(self.runtime.download_later(flag)()[0])
         self.use_resident &= not stalled
         return stalled
 
     def _choose_bands(self, width: int, height: int) -> Bands | None:
-        """The shape that takes the least of the device per pair. Every stream must be able to hold a pair."""
+        """The shape that takes the least of the device per pair."""
         lanes, limits = -(-width // 4), self.runtime.limits
         costs = {}
         for groups in range(1, min(_MOST_THREADS // lanes, -(-height // ROWS)) + 1):
@@ -77,13 +76,13 @@ class LevelSolver:
                 break
             count = -(-height // (groups * ROWS))
             blocks = self.runtime.blocks_per_processor(_FIXED, _threads(lanes, groups), _shared_bytes(lanes, groups))
-            if STREAMS * count <= blocks * limits.processors:
-                mail = 1 + (count > 1) * self.mail_cost / groups
-                alone = 1 + (blocks == 1) * self.alone_cost  # nothing else runs while a lone block waits at a barrier
-                costs[Bands(lanes, groups, count)] = count / blocks * mail * alone
+            if count <= blocks * limits.processors:
+                # Only whole pairs make progress. The other two factors were fitted to timings on an H200.
+                at_once = blocks * limits.processors // count
+                mail = 1 + (count > 1) * 0.3 / groups
+                alone = 1.08 if blocks == 1 else 1  # nothing else runs while a lone block waits at a barrier
+                costs[Bands(lanes, groups, count)] = mail * alone / at_once
         return min(costs, key=costs.__getitem__, default=None)
-
-    mail_cost, alone_cost = 0.4, 0.15
 
     def _solve_resident(
         self, level: Level, bands: Bands, images: Array, pairs: Array, coarse: Array, flow: Array
@@ -91,11 +90,20 @@ class LevelSolver:
         lanes, groups, count = bands
         blocks = len(pairs) * count
         post = self.xp.zeros((1 + blocks * (2 + 6 * _threads(lanes, 1) * (count > 1)), 4), np.float32)
-        flags = self._local.__dict__.setdefault("flags", [])
-        if not flags or coarse.shape[2] == 0:  # one flag for all the levels of a part, made on that part's stream
-            flags.append(self.xp.zeros(1, np.int32))
+        if not hasattr(self._local, "flag"):
+            self._local.flag = self.xp.zeros(1, np.int32)
         described = _describe(level, coarse, lanes, groups)
-        args = (described, np.int32(count), images, pairs, coarse, flow, post, np.int32(self.patience), flags[-1])
+        args = (
+            described,
+            np.int32(count),
+            images,
+            pairs,
+            coarse,
+            flow,
+            post,
+            np.int32(self.patience),
+            self._local.flag,
+        )
         kernel = _CONVERGING if level.tolerance else _FIXED
         self.runtime.launch(kernel, (blocks,), _threads(lanes, groups), args, _shared_bytes(lanes, groups))
 
@@ -106,7 +114,7 @@ class LevelSolver:
         tiles = across * max(1, -(-(level.height - 2 * HALO) // (ROWS * groups - 2 * HALO)))
         state = xp.empty((2, count, 6, level.height, pitch), np.float32)
         data = xp.empty((count, 3, level.height, pitch), np.float32)
-        progress, changes = xp.zeros((count, 3), np.int32), xp.empty((count, tiles), np.float32)
+        progress, changes = xp.zeros((count, 5), np.int32), xp.empty((count, tiles), np.float32)
         described, pixel_blocks = _describe(level, coarse, lanes, groups), -(-pitch * level.height // 256)
 
         def launch(name: str, *args: Any, blocks: int = pixel_blocks, threads: int = 256, shared: int = 0) -> None:
@@ -114,13 +122,14 @@ class LevelSolver:
             self.runtime.launch(f"tvl1_tiled.{name}", (blocks, count), threads, (described, *args), shared)
 
         launch("start", coarse, state)
-        at_once = 2 if level.tolerance else HALO  # the stop test looks at every second iteration
+        # A launch runs HALO iterations, or fewer if the stop test falls due, which it does at most every second one.
+        most_launches = -(-level.iterations // (2 if level.tolerance else HALO))
         for warp in range(level.warps):
             launch("linearise", images, pairs, state, progress, data)
-            for done in range(0, level.iterations, at_once):
-                args = (min(at_once, level.iterations - done), warp + done > 0, across, state, data, progress, changes)
+            for number in range(most_launches):
+                args = (warp + number > 0, across, state, data, progress, changes)
                 launch("iterate", *args, blocks=tiles, threads=lanes * groups, shared=_shared_bytes(lanes, groups))
                 launch("advance", tiles, changes, progress, blocks=1, threads=32)
-                if level.tolerance and done % 16 == 14 and self.runtime.download_later(progress)()[:, 1].all():
+                if level.tolerance and number % 8 == 7 and not self.runtime.download_later(progress)()[:, 0].any():
                     break
         launch("finish", state, progress, flow)
