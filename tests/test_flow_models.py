@@ -13,14 +13,16 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 
 from flowprep.errors import FlowprepError
-from flowprep.store import Annotations, Sample, Span
+from flowprep.store import Annotations, Sample, Span, StackKey
 from flowprep.train import backbone
+from flowprep.train.comparison import FlowOptions, missing_original
 from flowprep.train.footage import Footage
 from flowprep.train.metrics import mean_average_precision, summarise
 from flowprep.train.rgb import RgbSource, footage_features
 from flowprep.train.runs import load_run
 from flowprep.train.splits import make_protocol
-from flowprep.train.workspace import open_workspace
+from flowprep.train.workspace import Workspace, open_workspace
+from flowprep.video.decode import read_video
 from tests.support import extract_here, run_cli, write_lossless
 from tests.training_support import (
     CLASSES,
@@ -66,6 +68,12 @@ def test_models_tell_left_from_right_by_the_flow_alone(root, tmp_path, monkeypat
     for video, label, score in tested[2:4]:  # predict solves the flow anew, and the store's was rounded
         assert predict(tmp_path, root / "videos" / video)[label] == pytest.approx(score, abs=0.05)
 
+    video = tested[0][0]
+    enlarged = read_video(root / "videos" / video).repeat(4, axis=1).repeat(4, axis=2)
+    assert predict(tmp_path, write_lossless(tmp_path / "large.mkv", enlarged)) == predict(
+        tmp_path, root / "videos" / video
+    )
+
     solve = Footage.flow
     monkeypatch.setattr(Footage, "flow", lambda *arguments: (0 * flow for flow in solve(*arguments)))
     right = [next(iter(predict(tmp_path, root / "videos" / video))) in video for video, *_ in tested]
@@ -94,7 +102,7 @@ def test_two_stream_reports_each_stream_and_gamma_and_predicts_from_a_features_f
     assert len(networks(run)) == 2 and networks(tmp_path / "alone").items() < networks(run).items()  # the same seeds
 
 
-def test_a_rerun_trains_only_what_changed(copy, tmp_path):
+def test_a_rerun_trains_only_what_changed(root, copy, tmp_path):
     def files():
         train("two-stream", copy.path, tmp_path / "run", "--no-rgb", *HASTY)
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/arrays/two-stream-*")}
@@ -103,6 +111,28 @@ def test_a_rerun_trains_only_what_changed(copy, tmp_path):
     assert files() == first
     annotate(copy.path, with_labels(copy.samples, [(1 - each.labels[0],) for each in copy.samples]))
     assert len(files()) == 2
+    extract_here([root / "videos"], copy.path, strides=1, precision=1 / 64)
+    assert len(files()) == 3
+
+
+def test_defaults_follow_the_store_and_several_gammas_are_compared_with_the_original(root, tmp_path):
+    videos = [root / "videos/left/00.mkv"]
+    extract_here(videos, tmp_path, methods="tvl1", strides=1, gammas=[0.5, 5], scale=4)
+    store = extract_here(videos, tmp_path, methods="dis", strides=2, gammas=[1, 5], scale=4)
+    assert FlowOptions(stride=2, gammas=[5]).stacks(store) == [StackKey("dis", 2, 5, 4)]
+    assert [key.gamma for key in FlowOptions(stride=2, gammas=[5, 0.5]).stacks(store)] == [5, 0.5, 1]
+    said, stacks = [], FlowOptions(gammas=[0.5, 5]).stacks(store)
+    assert missing_original(Workspace(store, None, tmp_path, say=said.append), stacks) == said
+    assert len(stacks) == 2 and "no original flow" in said[0]
+
+
+def test_no_fold_divides_a_video_or_its_copies(root, copy, tmp_path):
+    shutil.copy(root / "videos/left/00.mkv", tmp_path / "again.mkv")
+    extract_here([tmp_path / "again.mkv"], copy.path)
+    spans = [Sample("left/01.mkv", (0,), Span(n, n + 5, "frames"), group) for n, group in enumerate(["a", "b", None])]
+    annotate(copy.path, [Sample("again.mkv", (0,)), copy.samples[0], *spans, *copy.samples[2:]])
+    protocol = open_workspace(copy.path, tmp_path / "run", folds=24).protocol
+    assert {tuple(split.test) for split in protocol.splits} == {(0, 1), (2, 3, 4), *((n,) for n in range(5, 27))}
 
 
 @pytest.mark.parametrize("model", OPTIONS)

@@ -16,6 +16,7 @@ from flowprep.train.metrics import evaluate
 from flowprep.train.report import Report
 from flowprep.train.runs import load_run, start_run
 from flowprep.train.splits import make_protocol
+from flowprep.video.geometry import Geometry
 from tests.support import extract_here, panning, write_lossless
 
 PERSON = r"/([a-z]\d+)_"
@@ -109,7 +110,7 @@ def test_a_run_is_replaced_only_by_itself_or_on_request(store, tmp_path):
             start_run(tmp_path, model, store, options)
     assert not start_run(tmp_path, "i3d", store, {}, overwrite=True).resumed
     loaded = load_run(tmp_path)
-    assert (loaded.model, loaded.settings, loaded.geometry) == ("mhi", {"tau": 2}, store.settings.geometry)
+    assert (loaded.model, loaded.settings, loaded.geometry) == ("mhi", {"tau": 2}, Geometry(short_side=32))
     assert loaded.load_arrays("model")["weights"].tolist() == [[0, 3], [1, 4], [2, 5]]
     assert (tmp_path / "notes.txt").read_text() == "mine"
 

@@ -42,7 +42,7 @@ def content_of(store: Store, video: str) -> str:
 
 def identities(store: Store, samples: Iterable[Sample]) -> list[str]:
     """For each sample, a name that changes when its frames do. It ignores labels."""
-    return [digest(content_of(store, each.video), each.span, store.settings.geometry) for each in samples]
+    return [digest(each.video, content_of(store, each.video), each.span, store.settings.geometry) for each in samples]
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

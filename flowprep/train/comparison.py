@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowprep.correction import DEFAULT_SCALE_PX, Correction
+from flowprep.correction import Correction
 from flowprep.store import StackKey, Store
 from flowprep.train.metrics import evaluate, summarise
-from flowprep.train.needs import default_method
+from flowprep.train.needs import default_method, default_scale
 from flowprep.train.report import Report
 from flowprep.train.splits import Protocol
+from flowprep.train.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,23 @@ class FlowOptions:
     remove_dominant: bool = False
 
     def stacks(self, store: Store) -> list[StackKey]:
-        method = self.method or default_method(store)
-        scale = DEFAULT_SCALE_PX if self.scale is None else self.scale
-        corrections = dict.fromkeys(Correction(gamma, scale, self.remove_dominant) for gamma in self.gammas)
-        return [StackKey.of(method, self.stride, correction) for correction in corrections]
+        """Several corrections are compared with the original flow, which comes last if it was not asked for."""
+        method = self.method or default_method(store, self.stride)
+        scale = default_scale(store) if self.scale is None else self.scale
+        keys = [StackKey.of(method, self.stride, Correction(g, scale, self.remove_dominant)) for g in self.gammas]
+        if len(set(keys)) > 1 and (original := StackKey(method, self.stride)) in store.settings.requested:
+            keys.append(original)
+        return list(dict.fromkeys(keys))
+
+
+def missing_original(work: Workspace, stacks: Sequence[StackKey]) -> list[str]:
+    """Say so, and return the note, if several `stacks` cannot be compared with the original flow."""
+    original = StackKey(stacks[0].method, stacks[0].stride)
+    if len(stacks) == 1 or original in stacks:
+        return []
+    note = f"The store has no original flow to compare with; extract adds it with: {original.options()}"
+    work.say(note)
+    return [note]
 
 
 class Result(NamedTuple):
@@ -40,13 +54,10 @@ class Result(NamedTuple):
 
 def flow_result(key: StackKey, scores: list[np.ndarray], stream: str | None = None) -> Result:
     """A result that is compared with the same stream on original flow."""
-
-    def name(gamma: float) -> str:
-        kind = "original" if gamma == 1 and not key.remove_dominant else "corrected"
-        return f"{f'{stream}, ' if stream else ''}{kind} flow (γ = {gamma:g})"
-
-    facts = {"gamma": key.gamma} | ({"stream": stream} if stream else {})
-    return Result(name(key.gamma), facts, scores, None if key.gamma == 1 else name(1))
+    prefix, is_original = f"{stream}, " if stream else "", key == StackKey(key.method, key.stride)
+    original, corrected = f"{prefix}original flow (γ = 1)", f"{prefix}corrected flow (γ = {key.gamma:g})"
+    facts = {"gamma": key.gamma, "remove_dominant": key.remove_dominant} | ({"stream": stream} if stream else {})
+    return Result(original, facts, scores) if is_original else Result(corrected, facts, scores, original)
 
 
 def compare(

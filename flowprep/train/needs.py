@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Iterable
 
+from flowprep.correction import DEFAULT_SCALE_PX
 from flowprep.errors import FlowprepError
-from flowprep.store import RGB_STACK, StackKey, Store
+from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video
 from flowprep.train.splits import Protocol
 
 
@@ -33,8 +34,17 @@ def require_stacks(store: Store, protocol: Protocol, stacks: Iterable[StackKey])
             if stack == RGB_STACK:
                 video.rgb()
             elif stack.stride < video.frames:
-                options = {"method": stack.method, "scale": stack.scale, "remove_dominant": stack.remove_dominant}
-                video.flow(stack.stride, stack.gamma, **options)  # type: ignore[arg-type]
+                stack_of(video, stack)
+
+
+def stack_of(video: Video, key: StackKey) -> FlowStack:
+    return video.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant)
+
+
+def default_scale(store: Store) -> float:
+    """The correction scale of the store's corrected stacks, if they share one."""
+    scales = {key.scale for key in store.settings.requested if key.gamma != 1}
+    return scales.pop() if len(scales) == 1 else DEFAULT_SCALE_PX
 
 
 def default_method(store: Store, stride: int | None = None) -> str:

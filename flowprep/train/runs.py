@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from flowprep.video.geometry import Geometry
 
 RUN_VERSION = 1
 RUN_FILE, METRICS_FILE, REPORT_FILE = "run.json", "metrics.json", "report.html"
+_LARGEST_SHORT_SIDE_PX = 2304  # that a Geometry takes
 
 
 @dataclass
@@ -75,7 +77,7 @@ def start_run(
     """
     path = Path(path)
     asked = json.loads(json.dumps({"store": str(store.path), **options}, default=str))
-    facts = (store.classes, store.annotations.multi_label, store.settings.geometry, store.settings.methods)
+    facts = (store.classes, store.annotations.multi_label, _trained_geometry(store), store.settings.methods)
     run = Run(path, model, *facts, asked, {})
     if path.exists() and not path.is_dir():
         raise FlowprepError(f"the output {path} is a file; give -o a new or empty folder")
@@ -105,6 +107,16 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if not run.finished:
         raise FlowprepError(f"the training in {path} has not finished; run its command again")
     return run
+
+
+def _trained_geometry(store: Store) -> Geometry:
+    """Models measure speeds and windows in pixels, so a new video takes the size of a typical training video."""
+    geometry = store.settings.geometry
+    if geometry.size or geometry.short_side or not store.samples:
+        return geometry
+    videos = map(store.__getitem__, {sample.video for sample in store.samples})
+    side = median_low(min(video.width, video.height) for video in videos)
+    return replace(geometry, short_side=min(side, _LARGEST_SHORT_SIDE_PX))
 
 
 def _is_run(path: Path) -> bool:

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from flowprep.errors import FlowprepError
 from flowprep.store import Annotations, Sample
@@ -92,15 +94,17 @@ def make_protocol(
     split: str | None = None,
     seed: int = 0,
     most_groups: int = DEFAULT_FOLDS,
+    content: Callable[[str], str] = str,
 ) -> Protocol:
     """The official splits, unless there are none or `folds` is given; then cross-validation.
 
     Up to `most_groups` groups are left out one at a time. `split` keeps only the split or fold of that name.
+    `content` gives copies of one video the same name, whatever their keys.
     """
     # With several labels a sample, one that has none is a negative for every class.
     samples = [each for each in annotations.samples if each.labels or (annotations.multi_label and each.splits)]
     named = [_group(sample, group_by) for sample in samples] if group_by else [sample.group for sample in samples]
-    groups = np.array([sample.video if name is None else name for name, sample in zip(named, samples)])
+    groups = _joined_groups(samples, named, content)
     if folds is None and any(sample.splits for sample in samples):
         splits = _official(samples)
         kind, description = "official", f"the official split{'s' * (len(splits) > 1)}"
@@ -143,6 +147,18 @@ def _group(sample: Sample, pattern: str) -> str:
     if not found:
         raise FlowprepError(f"--group-by {pattern!r} does not match the key {sample.video!r}")
     return ("/".join(filter(None, found.groups())) or found[0]).casefold()
+
+
+def _joined_groups(samples: Sequence[Sample], named: Sequence[str | None], content: Callable[[str], str]) -> np.ndarray:
+    """Each sample's group, or else its video. Those that share a video, or copies of one, are joined."""
+    contents = {video: content(video) for video in {sample.video for sample in samples}}
+    names = np.array([sample.video if name is None else name for name, sample in zip(named, samples)])
+    known, name_of = np.unique(names, return_inverse=True)
+    first: dict[str, int] = {}
+    linked = [first.setdefault(contents[sample.video], name) for sample, name in zip(samples, name_of)]
+    links = coo_array((np.ones(len(samples)), (name_of, linked)), shape=(len(known),) * 2)
+    part_of = connected_components(links, directed=False)[1]
+    return known[np.unique(part_of, return_index=True)[1]][part_of[name_of]]
 
 
 def _official(samples: Sequence[Sample]) -> list[Split]:

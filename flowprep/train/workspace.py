@@ -4,14 +4,15 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from flowprep.store import Sample, Store, open_store
-from flowprep.train.cache import ARRAYS_FOLDER, digest, identities
-from flowprep.train.needs import require_labels
+from flowprep.store import Sample, StackKey, Store, open_store
+from flowprep.train.cache import ARRAYS_FOLDER, content_of, digest, identities
+from flowprep.train.needs import require_labels, stack_of
 from flowprep.train.runs import Run, start_run
 from flowprep.train.splits import Protocol, make_protocol
 from flowprep.units import format_seconds
@@ -65,6 +66,15 @@ class Workspace:
         learnt = [self.protocol.targets[positions], self.protocol.multi_label] if labels else []
         return digest(identities(self.store, self.samples(positions)), *learnt)
 
+    def flow_facts(self, items: Sequence[tuple[int, StackKey]]) -> str:
+        """A name for each position's stack, with how it was solved and stored, for `file`."""
+        stored = []
+        for position, key in items:
+            video = self.store[self.protocol.samples[position].video]
+            stack = stack_of(video, key) if key.stride < video.frames else None
+            stored.append([key, None if stack is None else (stack.codec, stack.step_px, stack.derived)])
+        return digest(stored, {key.method: self.store.settings.methods.get(key.method) for _, key in items})
+
     def file(self, kind: str, *facts: Any) -> Path:
         """Where the arrays that follow from the seed and `facts` belong."""
         return self.folder / ARRAYS_FOLDER / f"{kind}-{digest(self.seed, *facts)}.safetensors"
@@ -95,4 +105,5 @@ def open_workspace(
     opened = open_store(store)
     require_labels(opened)
     asked: dict[str, Any] = {"group_by": group_by, "folds": folds, "split": split, "seed": seed}
-    return Workspace(opened, make_protocol(opened.annotations, **asked), Path(output), asked=asked, **options)
+    protocol = make_protocol(opened.annotations, **asked, content=partial(content_of, opened))
+    return Workspace(opened, protocol, Path(output), asked=asked, **options)

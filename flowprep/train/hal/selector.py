@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flowprep.correction import DEFAULT_SCALE_PX, Correction
+from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
 from flowprep.store import RGB_STACK, StackKey, Store
 from flowprep.train.cache import Arrays, cached
 from flowprep.train.hal.choice import Selection, held_out_outputs, in_tie_order, margins
 from flowprep.train.hal.records import Scored, add_selection, save_selections, selection_metrics
 from flowprep.train.metrics import accuracy, mean_average_precision
-from flowprep.train.needs import require_stacks
+from flowprep.train.needs import default_scale, require_stacks
 from flowprep.train.networks.loop import describe_device, torch_device
 from flowprep.train.networks.recipe import Network, NetworkOptions, Recipe
 from flowprep.train.networks.stored import Item, apply_to_items, long_enough, network_file, train_network
@@ -38,7 +39,7 @@ class SelectorOptions:
 
     def candidates(self, store: Store) -> list[StackKey]:
         stored = store.settings.requested - {RGB_STACK}
-        scale, found = DEFAULT_SCALE_PX if self.scale is None else self.scale, []
+        scale, found = default_scale(store) if self.scale is None else self.scale, []
         for method in self.methods or {key.method for key in stored}:
             for stride in self.strides or {key.stride for key in stored if key.method == method} or [1]:
                 removals = {key.remove_dominant for key in stored if key[:2] == (method, stride)} or [False]
@@ -139,17 +140,18 @@ class _Scorer:
         self._work, self._options, self._recipe, self._label = work, options, recipe, f"Split {split.name}"
         self._halves = [split.train[half_of == half] for half in (0, 1)]
         self._networks: Callable[[tuple[StackKey, ...]], list[Network]] = lru_cache(maxsize=1)(self._train)
+        self._files: Callable[[tuple[StackKey, ...]], list[Path]] = lru_cache(maxsize=1)(self._name)
 
     def features(self, items: Sequence[Item], trained_on: Sequence[StackKey], keep_networks: bool) -> np.ndarray:
         """(2, items, n), from networks that were each trained on the stacks `trained_on` of one half."""
-        work, key = self._work, items[0][1]
+        work = self._work
         stacks = () if self._options.weights else tuple(trained_on)
-        files = [network_file(work, self._recipe, training) for training in self._training(stacks)]
+        files = self._files(stacks)
 
         def compute() -> Arrays:
             return {"features": extract_features(work, self._recipe, self._networks(stacks), items, self._label)}
 
-        facts = key, work.store.settings.methods[key.method], work.facts([n for n, _ in items], labels=False)
+        facts = work.flow_facts(items), work.facts([n for n, _ in items], labels=False)
         features = cached(work.file("features", [file.name for file in files], *facts), compute)["features"]
         for file in () if keep_networks else files:
             file.unlink(missing_ok=True)
@@ -157,6 +159,9 @@ class _Scorer:
 
     def _training(self, stacks: Sequence[StackKey]) -> list[list[Item]]:
         return [[(n, key) for key in stacks for n in half] for half in self._halves]
+
+    def _name(self, stacks: tuple[StackKey, ...]) -> list[Path]:
+        return [network_file(self._work, self._recipe, training) for training in self._training(stacks)]
 
     def _train(self, stacks: tuple[StackKey, ...]) -> list[Network]:
         work, options, recipe = self._work, self._options, self._recipe

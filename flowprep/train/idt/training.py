@@ -17,7 +17,7 @@ from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.store import RGB_STACK, StackKey
 from flowprep.train.cache import Arrays, cached
-from flowprep.train.comparison import FlowOptions, compare, flow_result
+from flowprep.train.comparison import FlowOptions, compare, flow_result, missing_original
 from flowprep.train.idt.descriptors import WIDTH, describe
 from flowprep.train.idt.fisher import encode, fit_vocabulary
 from flowprep.train.idt.model import Model, greys, to_probabilities
@@ -39,6 +39,7 @@ def train_idt(work: Workspace, flow: FlowOptions, model_size: str = "full") -> d
     method = stacks[0].method
     require_stacks(work.store, protocol, [StackKey(method, 1), RGB_STACK])
     run = work.start_run("idt", asdict(flow) | {"model_size": model_size})
+    warnings = missing_original(work, stacks)
     source, results, files = _Descriptors(work, method), [], []
     work.say(f"Device: CPU, {source.threads} threads")
     for key in stacks:
@@ -50,12 +51,13 @@ def train_idt(work: Workspace, flow: FlowOptions, model_size: str = "full") -> d
                 protocol.groups[split.train],
                 work.facts(split.test, labels=False),
             )
-            files.append(work.file("idt", key, work.store.settings.methods[method], gaussians, *samples))
+            stored = work.flow_facts([(n, StackKey(method, 1)) for n in (*split.train, *split.test)])
+            files.append(work.file("idt", key, stored, gaussians, *samples))
             scores.append(cached(files[-1], partial(_fit_and_test, work, source, split, gaussians))["scores"])
         results.append(flow_result(key, scores))
     settings = {"stack": stacks[0]._asdict(), "models": [path.name for path in files[: len(protocol.splits)]]}
     note = f"Tracks follow uncorrected {method} flow. Fisher vectors have {gaussians} Gaussians for each descriptor."
-    metrics, report = compare(protocol, results, results[0], "Dense trajectories (IDT)", [note])
+    metrics, report = compare(protocol, results, results[0], "Dense trajectories (IDT)", [note, *warnings])
     run.finish(settings, metrics, report.html())
     return metrics
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from flowprep.errors import FlowprepError
-from flowprep.store import Store, open_store
+from flowprep.store import open_store
+from flowprep.train.cache import content_of
 from flowprep.train.metrics import evaluate
 from flowprep.train.mhi.choice import WINDOW_TAU, Choice
 from flowprep.train.mhi.experiments import experiment_choices, experiment_results
@@ -24,13 +26,11 @@ from flowprep.train.mhi.selection import Learner, Trial
 from flowprep.train.mhi.windows import describe_samples
 from flowprep.train.needs import require_labels, require_stacks
 from flowprep.train.runs import Run, start_run
-from flowprep.train.splits import Protocol, Split, make_protocol
+from flowprep.train.splits import Split, make_protocol
 from flowprep.train.workspace import Say, Workspace, quiet
-from flowprep.video.geometry import Geometry
 
 MAX_SAMPLES = 50_000
 _MOST_GROUPS_LEFT_OUT = 25
-_LARGEST_SHORT_SIDE_PX = 2304  # that a Geometry takes
 _MOST_THREADS = 4  # each may hold a kernel matrix of up to 1.2 GB
 
 
@@ -58,13 +58,14 @@ def train_mhi(
     if opened.annotations.multi_label:
         raise FlowprepError("this store's samples have several labels, and mhi learns one; use: flowprep train i3d")
     division: dict[str, Any] = {"group_by": group_by, "folds": folds, "split": split, "seed": seed}
-    protocol = make_protocol(opened.annotations, **division, most_groups=_MOST_GROUPS_LEFT_OUT)
+    protocol = make_protocol(
+        opened.annotations, **division, most_groups=_MOST_GROUPS_LEFT_OUT, content=partial(content_of, opened)
+    )
     if len(protocol.used) > MAX_SAMPLES:
         raise FlowprepError(f"{len(protocol.used):,} samples are past mhi's limit of {MAX_SAMPLES:,}")
     candidates = recipe.candidates(opened)
     require_stacks(opened, protocol, candidates.stacks)
     run = start_run(output, "mhi", opened, division | asdict(recipe), overwrite=overwrite)
-    run.geometry = _trained_geometry(opened, protocol)
     workspace = Workspace(opened, protocol, run.path, say=say)
     say(f"{len(protocol.used):,} samples of {len(protocol.classes)} classes; {protocol.description}")
 
@@ -96,15 +97,6 @@ def train_mhi(
     _save_models(run, replace(learner, span_ends=False), final.choice, _learnt(kept))
     run.finish(final.choice.to_json(), metrics, report)
     return metrics
-
-
-def _trained_geometry(store: Store, protocol: Protocol) -> Geometry:
-    """Speeds and moments are in pixels, so a new video takes the size that the training videos share."""
-    geometry, videos = store.settings.geometry, (store[protocol.samples[n].video] for n in protocol.used)
-    sides = {min(video.width, video.height) for video in videos}
-    if geometry.size or geometry.short_side or len(sides) > 1:
-        return geometry
-    return replace(geometry, short_side=min(sides.pop(), _LARGEST_SHORT_SIDE_PX))
 
 
 def _run_split(learner: Learner, candidates: Candidates, split: Split) -> Outcome:

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
-from flowprep.store import FlowStack, Sample, StackKey, Store
+from flowprep.store import Sample, StackKey, Store
 from flowprep.train.clips import FlowClips
+from flowprep.train.needs import stack_of
 from flowprep.train.networks.loop import classification_loss, fit, mixed_precision, torch_device
 from flowprep.train.networks.recipe import BOUND_PX, Network, NetworkOptions, Recipe
 from flowprep.train.networks.views import Clips, as_input, plan_clips
@@ -31,20 +32,13 @@ def fields_of(store: Store, sample: Sample, stride: int) -> range:
     return range(frames.start, frames.stop - stride)
 
 
-def open_stack(store: Store, sample: Sample, key: StackKey) -> FlowStack:
-    video = store[sample.video]
-    return video.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant)
-
-
 def long_enough(work: Workspace, items: Iterable[Item]) -> list[Item]:
     return [(n, key) for n, key in items if fields_of(work.store, work.protocol.samples[n], key.stride)]
 
 
 def network_file(work: Workspace, recipe: Recipe, items: Sequence[Item]) -> Path:
     """Where the network that is trained on `items` belongs."""
-    keys = [key for _, key in items]
-    methods = {key.method: work.store.settings.methods[key.method] for key in keys}
-    return work.file(recipe.network, recipe, work.facts([n for n, _ in items], labels=True), keys, methods)
+    return work.file(recipe.network, recipe, work.facts([n for n, _ in items], labels=True), work.flow_facts(items))
 
 
 def train_network(
@@ -122,7 +116,7 @@ class _TestClips(Dataset[Clips]):
         fields = fields_of(self._store, sample, key.stride)
         wanted, rows = plan_clips(recipe, max(1, len(fields)), thorough=self._thorough)
         if fields:
-            flow = open_stack(self._store, sample, key).read((fields.start + wanted).tolist())
+            flow = stack_of(self._store[sample.video], key).read((fields.start + wanted).tolist())
         else:
             flow = np.zeros((1, 2, recipe.short_side, recipe.short_side), np.float32)
         return Clips(as_input(recipe, flow), torch.from_numpy(rows))

@@ -7,7 +7,7 @@ import numpy as np
 
 from flowprep.store import StackKey
 from flowprep.train.cache import Arrays, cached
-from flowprep.train.comparison import FlowOptions, Result, compare, flow_result
+from flowprep.train.comparison import FlowOptions, Result, compare, flow_result, missing_original
 from flowprep.train.needs import require_stacks
 from flowprep.train.networks.head import classify_features, train_head
 from flowprep.train.networks.loop import describe_device
@@ -37,7 +37,7 @@ def train_flow_network(
         for split, recipe in zip(protocol.splits, recipes)
     ]
     settings: dict[str, Any] = {"stack": stacks[0]._asdict(), "models": models}
-    results, notes = [], [_describe(recipes[0], stacks[0])]
+    results, notes = [], [_describe(recipes[0], stacks[0]), *missing_original(work, stacks)]
     if rgb:
         features, rgb_scores = rgb.load(work), []
         for split, model in zip(protocol.splits, models):
@@ -73,7 +73,7 @@ def _test_scores(work: Workspace, options: NetworkOptions, recipe: Recipe, key: 
         return {"scores": scores}
 
     weights = network_file(work, recipe, training)
-    path = work.file("scores", weights.name, work.facts(split.test, labels=False))
+    path = work.file("scores", weights.name, work.facts(split.test, labels=False), work.flow_facts(testing))
     if not weights.exists():  # predict needs them, so scores alone will not do
         path.unlink(missing_ok=True)
     return cached(path, compute)["scores"]
