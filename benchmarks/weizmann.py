@@ -8,6 +8,7 @@ DIR holds ACTION/PERSON_ACTION.avi. Run it again to resume: stores, features and
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from flowprep.train.rgb import RgbSource, feature_key
 from flowprep.train.workspace import open_workspace
 
 PERSON, FOLDS, GAMMAS = "/([a-z]+)_", ("1", "2", "3"), (0.5, 1.0, 5.0)
+UNTUNED = "/(daria|denis|eli)_"  # the small presets were chosen on the other six
 MODELS = ("hal", "i3d", "two-stream", "idt")  # slowest first, so that parallel jobs end together
 ROWS = {
     "IDT": ("idt", None),
@@ -122,6 +124,9 @@ def table_lines(runs):
     yield "\n| HAL | Accuracy |\n| --- | --- |"
     for variant, name in {each["variant"]: each["name"] for each in results if each["model"] == "hal"}.items():
         yield f"| {name.capitalize()} | {cell(variant=variant)} |"
+    tested = [each for metrics in finished if metrics["model"] == "hal" for each in metrics["predictions"]]
+    right = [each["predicted"] in each["labels"] for each in tested if re.search(UNTUNED, each["video"])]
+    yield f"\nOn the people who had no part in choosing settings, HAL's default gets {sum(right)} of {len(right)}."
 
 
 if __name__ == "__main__":
