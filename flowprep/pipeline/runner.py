@@ -66,7 +66,7 @@ def plan_run(jobs: Sequence[Job], recipe: Recipe, where: Where, observer: Observ
             cluster = stack.enter_context(users_cluster(where.client, where.scheduler))
             count = cluster.threads()
             observer.message(
-                f"Devices: a Dask cluster, {f'{count} worker threads' if count else 'waiting for workers'}"
+                f"Devices: a Dask cluster, {f'worker threads: {count}' if count else 'waiting for workers'}"
             )
         try:
             found = _survey(cluster, where.device, paths, recipe)

@@ -160,6 +160,9 @@ class Video:
         if stride >= self.frames:
             raise NotStoredError(f"{self.key!r} has {self.frames} frames, too few for stride {stride}")
         plain = self._parts.get(StackKey(key.method, stride))
+        stored = sorted({stack.method for stack in self._parts if stack != RGB_STACK})
+        if method is None and stored and key.method not in stored:
+            raise NotStoredError(f"{self.key!r} has flow by {', '.join(stored)}; name one with method=")
         if plain is None or key == RGB_STACK:
             raise self._missing(key)
         if plain[0].codec != "exact" or gamma * plain[0].step_px > MOST_DERIVED_ERROR_PX:

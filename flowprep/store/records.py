@@ -126,7 +126,7 @@ class Entry:
             Failure(entry["key"], **entry["failure"]) if entry["failure"] else None,
             entry["written_ns"],
             shard,
-            entry.get("given", ()),
+            entry["given"],
         )
 
 
