@@ -15,6 +15,9 @@ struct Link {
 };
 constexpr unsigned long long UNUSED = ~0ull;  // links start with every bit set
 
+// Every index that is read from memory passes this before it is used. It also rejects -1, which means "none".
+__device__ __forceinline__ bool is_index(int index, int count) { return (unsigned)index < (unsigned)count; }
+
 // Solves the eikonal equation by raster sweeps in four directions. Pixels on an anti-diagonal do not depend on each
 // other, so a block that takes one at a time computes exactly what a sequential sweep does.
 // cost: (slots, height, width). stale: like `distance`, uint8 scratch. Only the matches' own pixels get a label.
@@ -94,9 +97,10 @@ extern "C" __global__ void join_cells(
 #pragma unroll
     for (int other : neighbours) {
         const int to = labels[other];
-        if (from < 0 || to < 0 || from == to) continue;
+        if (!is_index(from, points) || !is_index(to, points) || from == to) continue;
         const unsigned long long ends = (unsigned long long)from << 32 | to;
-        for (int slot = (unsigned)(ends * 0x9E3779B97F4A7C15ull >> 32) % capacity;; slot = (slot + 1) % capacity) {
+        int slot = (unsigned)(ends * 0x9E3779B97F4A7C15ull >> 32) % capacity;
+        for (int tries = 0; tries < capacity; ++tries, slot = slot + 1 < capacity ? slot + 1 : 0) {
             const unsigned long long found = atomicCAS(&links[slot].ends, UNUSED, ends);
             if (found == UNUSED) links[slot].next = atomicExch(heads + from, slot);
             else if (found != ends) continue;
@@ -117,18 +121,18 @@ struct Nearest {
     __device__ __forceinline__ float& distance(int k) { return distances[32 * k]; }
     __device__ __forceinline__ float weight(int k) { return expf(-DECAY * distance(k)) + 1e-8f; }
 
-    __device__ __forceinline__ Nearest(const int* __restrict__ heads, const Link* __restrict__ links, int source, int most)
+    __device__ __forceinline__ Nearest(const int* __restrict__ heads, int points, const Link* __restrict__ links, int capacity, int source, int most)
         : matches(shared_memory<int>() + threadIdx.x), distances(shared_memory<float>() + 32 * most + threadIdx.x)
     {
         match(0) = source, distance(0) = 0.f;
         for (int settled = 0; settled < min(count, most - 1); ++settled)
-            for (int slot = heads[match(settled)]; slot >= 0;) {
+            for (int slot = heads[match(settled)]; is_index(slot, capacity);) {
                 const Link link = links[slot];
                 const int to = (int)link.ends;
                 const float length = distance(settled) + link.length;
                 const auto beats = [&](int k) { return length < distance(k) || (length == distance(k) && to < match(k)); };
                 slot = link.next;
-                if (count == most && !beats(most - 1)) continue;
+                if (!is_index(to, points) || (count == most && !beats(most - 1))) continue;
                 int place = count;
 #pragma unroll 8
                 for (int k = 0; k < count; ++k) place = match(k) == to ? k : place;
@@ -150,7 +154,7 @@ extern "C" __global__ void keep_supported(
     if (point >= points) return;
     matches += (size_t)blockIdx.y * 3 * points, kept += (size_t)blockIdx.y * 3 * points + point;
     const float u = matches[point], v = matches[points + point];
-    Nearest nearest(heads + (size_t)blockIdx.y * points, links + (size_t)blockIdx.y * capacity, point, most);
+    Nearest nearest(heads + (size_t)blockIdx.y * points, points, links + (size_t)blockIdx.y * capacity, capacity, point, most);
     float total = 0.f, support = 0.f;
     for (int k = 1; k < nearest.count; ++k) {
         const float du = matches[nearest.match(k)] - u, dv = matches[points + nearest.match(k)] - v, weight = nearest.weight(k);
@@ -169,7 +173,7 @@ extern "C" __global__ void fit(
     const int point = thread_number();
     if (point >= points) return;
     matches += (size_t)blockIdx.y * 3 * points, models += ((size_t)blockIdx.y * points + point) * 6;
-    Nearest nearest(heads + (size_t)blockIdx.y * points, links + (size_t)blockIdx.y * capacity, point, most);
+    Nearest nearest(heads + (size_t)blockIdx.y * points, points, links + (size_t)blockIdx.y * capacity, capacity, point, most);
     double total = 0, x = 0, y = 0, xx = 0, xy = 0, yy = 0, m[2] = {}, mx[2] = {}, my[2] = {};
     for (int k = 0; k < nearest.count; ++k) {
         const int other = nearest.match(k);
@@ -199,10 +203,10 @@ extern "C" __global__ void paint(
 {
     const int at = thread_number(), area = width * height;
     if (at >= area) return;
-    const int label = labels[(size_t)blockIdx.y * area + at], point = max(label, 0);
+    const int label = labels[(size_t)blockIdx.y * area + at], point = is_index(label, columns * rows) ? label : 0;
     const float dx = at % width - origin - point % columns * step, dy = at / width - origin - point / columns * step;
     for (int axis = 0; axis < 2; ++axis) {
         const float* const model = models + ((size_t)blockIdx.y * columns * rows + point) * 6 + 3 * axis;
-        flow[((size_t)blockIdx.y * 2 + axis) * area + at] = label < 0 ? 0.f : model[0] * dx + model[1] * dy + model[2];
+        flow[((size_t)blockIdx.y * 2 + axis) * area + at] = label != point ? 0.f : model[0] * dx + model[1] * dy + model[2];
     }
 }

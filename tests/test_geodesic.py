@@ -82,6 +82,21 @@ def test_cuda_builds_the_same_cells_and_models(cuda_device):
     np.testing.assert_allclose(cuda_device.download(found.interpolate(30)), expected.interpolate(30), atol=1e-3)
 
 
+def test_cuda_keeps_the_pairs_of_a_batch_apart(cuda_device):
+    random, grid = np.random.default_rng(0), Grid(columns=8, rows=5, origin=4, step=8)
+    cost = random.uniform(0.1, 1, (3, 43, 70)).astype(np.float32) ** 4
+    cost[1] = 0.001  # a flat frame, where distances tie
+    pairs, values = np.int32([[2, 0], [1, 2], [0, 1], [1, 0]]), random.normal(0, 2, (4, 3, 5, 8)).astype(np.float32)
+    values[:, 2] = random.random((4, 5, 8)) < np.array([0.5, 0, 0.1, 1])[:, None, None]
+    expected, found = (
+        Cells(device, device.upload(cost), device.upload(pairs), Matches(device.upload(values), grid))
+        for device in (get_device("cpu"), cuda_device)
+    )
+    np.testing.assert_array_equal(cuda_device.download(found.labels), expected.labels)
+    np.testing.assert_array_equal(cuda_device.download(found.supported().values), expected.supported().values)
+    np.testing.assert_allclose(cuda_device.download(found.interpolate(30)), expected.interpolate(30), atol=1e-3)
+
+
 def test_lab_is_opencvs(device):
     rgb = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)
     lab = device.download(Lab(device)(device.upload(rgb[None])))[0].transpose(1, 2, 0)
