@@ -56,7 +56,7 @@ def start(setup: Setup) -> None:
 
 
 def nine_strides(setup: Setup) -> None:
-    extract(setup, "nine strides", many(setup, 42, 0.15), *STANDARD, "--stride", "paper", watch_memory=True)
+    extract(setup, "nine strides", many(setup, 38, 0.15), *STANDARD, "--stride", "paper", watch_memory=True)
 
 
 def stride_one(setup: Setup) -> None:
@@ -110,14 +110,12 @@ def high_definition(setup: Setup) -> None:
         write_video(path, frames, 30, options={"b": bit_rate, "preset": "veryfast"})
         with ProcessPoolExecutor(cores) as pool:
             bare, shrunk = (
-                measure(
-                    lambda work=work, path=path: list(pool.map(work, [path] * 2 * cores)), 2 * cores * len(small), 3
-                )
+                measure(lambda work=work, path=path: list(pool.map(work, [path] * cores)), cores * len(small), 3)
                 for work in (_only_decode, _decode_and_shrink)
             )
         print(f"{size[1]}p frames/s on all cores: decoding alone {bare}, with shrinking {shrunk}")
         if on_gpu(setup):  # on a CPU the solver, not decoding, sets the pace
-            videos = copies([path], round(20 * bare.median / len(small)), setup.folder / "videos")
+            videos = copies([path], round(15 * bare.median / len(small)), setup.folder / "videos")
             rate, _ = extract(setup, f"{size[1]}p to short side 256", videos, "--short-side", 256)
             print(f"that is {rate / bare.median:.0%} of decoding alone")
 

@@ -168,7 +168,10 @@ def test_stored_corrected_flow_is_not_corrected_again(folder, tmp_path):
 def test_a_store_that_lacks_something_names_the_command_that_adds_it(folder, tmp_path):
     videos = shutil.copytree(folder / "videos", tmp_path / "my videos", ignore=shutil.ignore_patterns("still", "left"))
     store = extract_here([videos], tmp_path / "store", strides=[20]).path
-    for options, missing in (({"recipe": "classic"}, "--rgb"), ({}, "--method tvl1 --stride 1 --gamma 1")):
+    for options, missing in (
+        ({"recipe": "classic"}, "--rgb"),
+        ({}, "--method tvl1 --stride 1 --gamma 1 --keep-dominant"),
+    ):
         with pytest.raises(FlowprepError) as error:
             train_mhi(store, tmp_path / "run", **options)
         command = shlex.split(str(error.value).partition("add it with: ")[2])
