@@ -13,7 +13,7 @@ def test_kernels_compile_with_nvrtc(file, architecture):
     options = [option.encode() for option in (*source.options, "-default-device", f"-arch=sm_{architecture}")]
     _, program = nvrtc.nvrtcCreateProgram(source.code.encode(), f"{file}.cu".encode(), 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
