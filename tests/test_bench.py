@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from flowprep.bench.solver import check_solver, pairs_of
-from flowprep.bench.stages import _limit
+from flowprep.bench.stages import _after_solving, _limit
 from flowprep.bench.timing import Rate
 from flowprep.cli.bench import _lines
 from flowprep.devices import get_device
 from flowprep.errors import FlowprepError
 from flowprep.methods import method_spec
 from flowprep.methods.tvl1 import TvL1
+from flowprep.pipeline.request import Request
 from tests.support import panning, run_cli, write_lossless
 
 
@@ -39,3 +40,10 @@ def test_the_slow_stage_is_named(device, slow):
 
 def test_the_standard_workload_has_4620_pairs():
     assert len(pairs_of([65] * 10, (1, 2, 4, 6, 8, 12, 15, 30, 45))) == 4620
+
+
+@pytest.mark.parametrize("codec", ["exact", "jpeg"])
+def test_the_later_stages_run_on_every_device(device, tmp_path, codec):
+    settings, clips = Request(codec=codec).resolve(None), [panning(3, 16, 20)]
+    rates = _after_solving(device, method_spec("tvl1"), clips, list(settings.requested), settings, tmp_path, 1)
+    assert list(rates) == ["correct", "compress", "write", "read back"] and min(rates.values()).low > 0

@@ -187,3 +187,17 @@ def test_a_passing_read_error_is_not_damage(copy, monkeypatch):
     with pytest.raises(FlowprepError, match="stale file handle"):
         maintenance.verify(copy)
     assert not (copy / "damaged").exists()
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path):
+    """tests/data/format1 was written by release 0.1.0, from these frames. It must never be regenerated."""
+    frames, store = (
+        panning(4, 16, 20, channels=3),
+        flowprep.open_store(shutil.copytree(DATA / "format1", tmp_path / "s")),
+    )
+    video = store["golf/a.avi"]
+    assert (video.dropped_strides, len(video.stacks), store.failures[0].key) == ([4], 4, "empty.mp4")
+    for stack, u in ((video.flow(), 1), (video.flow(gamma=5), 4.52), (video.flow(stride=2), 2)):
+        np.testing.assert_allclose(np.median(stack[:], axis=(0, 2, 3)), [u, 0], atol=0.15)
+    assert video.flow(stride=2).codec == "jpeg" and np.abs(video.rgb()[:].astype(int) - frames).mean() < 10
+    assert not maintenance.verify(store.path).damaged

@@ -70,7 +70,6 @@ class Filters:
 
     def _upload(self, taps: Taps) -> Array:
         on_device = self.device.upload(np.array(taps, np.float32))
-        self.device.download(on_device)  # waits for the upload, after which any stream may use the taps
         return on_device
 
     def correlate(self, planes: Array, across: Taps, down: Taps) -> Array:

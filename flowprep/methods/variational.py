@@ -124,7 +124,7 @@ class Solver:
             self.stiffness[slots] = self._pitched(xp.exp(xp.sqrt(dx * dx + dy * dy) * (-5 / 255)))
 
     def in_parts(self, pairs: np.ndarray, flow_of: Callable[[Array, slice], Array]) -> Array:
-        """Gather `flow_of(pairs[part] on the device, part)` from the device's threads or streams."""
+        """Gather `flow_of(pairs[part] on the device, part)` from the device's parts."""
         device, (width, height, _) = self.device, self.sizes[0]
         on_device, result = device.upload(pairs), device.xp.empty((len(pairs), 2, height, width), np.float32)
 
