@@ -69,8 +69,7 @@ class Filters:
         self._on_device = cache(self._upload)
 
     def _upload(self, taps: Taps) -> Array:
-        on_device = self.device.upload(np.array(taps, np.float32))
-        return on_device
+        return self.device.upload(np.array(taps, np.float32))
 
     def correlate(self, planes: Array, across: Taps, down: Taps) -> Array:
         """Filter rows and columns with an odd number of taps each."""
