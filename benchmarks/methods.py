@@ -1,8 +1,9 @@
 """Accuracy, CPU/CUDA agreement and speed of LDOF, DeepFlow and EpicFlow.
 
-Usage: python -m benchmarks.methods --data DATA --device cpu|cuda [--profile] [--skip accuracy]
+Usage: python -m benchmarks.methods [--data DATA] [--device cpu|cuda] [--profile] [--skip accuracy]
 
-DATA holds middlebury.npz, sintel_half.npz and clips/. On the CPU everything runs on one core, and times are CPU time.
+DATA holds middlebury.npz, sintel_half.npz and clips/; without it, clips are generated and accuracy is left out.
+On the CPU everything runs on one core, and times are CPU time.
 """
 
 import copy
@@ -14,10 +15,11 @@ import click
 import cv2
 import numpy as np
 
-from flowprep.devices import get_device
+from flowprep.devices import DEVICE_NAMES, get_device
 from flowprep.methods import method_spec
 from flowprep.methods.arrays import solve_frames
 from flowprep.methods.window import Window
+from flowprep.video.generated import ACTIONS, generated_frames
 from tests.support import cases, end_point_error, panning
 
 METHODS = ("ldof", "deepflow", "epicflow")
@@ -30,6 +32,8 @@ def flow_of(device, method, frames):
 
 def read_clips(data, count, size):
     """The first `count` RGB frames of each clip."""
+    if data is None:
+        return [np.stack(list(generated_frames(action, count, size))) for action in ACTIONS]
     clips = []
     for path in sorted((data / "clips").iterdir()):
         capture = cv2.VideoCapture(str(path))
@@ -135,8 +139,8 @@ def profile(device, method, clips):
 
 
 @click.command(help=__doc__)
-@click.option("--data", type=click.Path(exists=True, file_okay=False, path_type=Path), required=True)
-@click.option("--device", "device_name", type=click.Choice(["cpu", "cuda"]), required=True)
+@click.option("--data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--device", "device_name", type=click.Choice(DEVICE_NAMES), default="auto")
 @click.option("--method", "methods", type=click.Choice(METHODS), multiple=True, default=METHODS)
 @click.option("--size", type=(int, int), default=(WIDTH, HEIGHT), help="Width and height for the timings.")
 @click.option("--skip", type=click.Choice(["accuracy", "agreement", "speed"]), multiple=True)
@@ -163,7 +167,7 @@ def main(data, device_name, methods, size, skip, profiling):
             speed([method])
         if profiling:
             profile(device, method, clips)
-        if "accuracy" not in skip:
+        if data and "accuracy" not in skip:
             accuracy(device, method, data)
         device.release_memory()
     if "speed" not in skip and {"deepflow", "epicflow"} <= set(methods):
