@@ -93,7 +93,6 @@ def contents(store):
         video = opened[key]
         found[key] = (video.timestamps.tolist(), video.dropped_strides)
         for stack in video.stacks:
-            options = {"method": stack.method, "scale": stack.scale, "remove_dominant": stack.remove_dominant}
-            array = video.rgb() if stack.method == "rgb" else video.flow(stack.stride, stack.gamma, **options)
+            array = video.rgb() if stack.method == "rgb" else video.stack(stack)
             found[key, stack] = (array.shape, zlib.crc32(array[:]))
     return found

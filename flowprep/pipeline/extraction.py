@@ -117,7 +117,8 @@ def extract(
         count = whole_number("the N of --part I/N", part[1], 1, 1_000_000)
         sources = sources[whole_number("the I of --part I/N", part[0], 0, count) % count :: count]
     upgrade = codec is not None or precision is not None
-    plan = make_plan(sources, Index(path) if stored else None, settings, retry_failed=retry_failed, upgrade=upgrade)
+    index = Index(path) if stored else None
+    plan = make_plan(sources, index, settings, retry_failed=retry_failed, upgrade=upgrade)
     report = Report(videos=len(sources), skipped=plan.skipped, failures=plan.failures)
     outcomes: list[Outcome] = []
 
@@ -138,7 +139,8 @@ def extract(
                 with run_folder(_create(path, request, settings)) as scratch:
                     outcomes = run.execute(replace(recipe, open_sink=partial(sink, scratch)), alive=scratch)
     if not dry_run:
-        index = Index(path)
+        if plan.jobs or index is None:
+            index = Index(path)  # with this run's shards
         index.save()
         raced = {failure.key: Outcome(failure.key, failure) for failure in raced_keys(plan.jobs, index, started_ns)}
         report.add([raced.get(outcome.key, outcome) for outcome in outcomes])

@@ -49,10 +49,10 @@ def _missing(store: Store, key: str, corrections: list[Correction]) -> Missing:
     """Raises FlowprepError, with the command to use instead, if the stored flow cannot give one of `corrections`."""
     video, missing = store[key], Missing()
     for method, stride in sorted({stack[:2] for stack in video.stacks if stack != RGB_STACK}):
-        for each in corrections:
-            if StackKey.of(method, stride, each) not in video.stacks:
-                video.flow(stride, each.gamma, method=method, scale=each.scale, remove_dominant=each.remove_dominant)
-                missing.setdefault(StackKey(method, stride), []).append(StackKey.of(method, stride, each))
+        for stack in (StackKey.of(method, stride, each) for each in corrections):
+            if stack not in video.stacks:
+                video.stack(stack)
+                missing.setdefault(StackKey(method, stride), []).append(stack)
     return missing
 
 

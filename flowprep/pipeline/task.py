@@ -57,7 +57,7 @@ def warm_up() -> None:
 def survey(device_name: str, paths: Sequence[str], geometry: Geometry, tell: Tell) -> dict[str, Any]:
     """Open the device and probe `paths`. That happens here, where a video that crashes FFmpeg costs only a worker."""
     device = _open_device(device_name, 1)
-    return {"kind": device.kind, "device": device.description, "probes": probe_all(paths, geometry)}
+    return {"kind": device.kind, "probes": probe_all(paths, geometry)}
 
 
 def compute(

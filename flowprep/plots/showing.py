@@ -101,10 +101,7 @@ class _Grid:
         self.gammas = sorted(set(gammas or ([stack.gamma for stack in stored] if corrected else _DEFAULT_GAMMAS)))
         scale = scale if scale is not None else corrected[0].scale if corrected else DEFAULT_SCALE_PX
         self.corrections = [Correction(gamma, scale, removed) for removed in (False, True) for gamma in self.gammas]
-        self._stacks: dict[StackKey, FlowStack] = {
-            key: video.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key[4])
-            for key in stored
-        }
+        self._stacks: dict[StackKey, FlowStack] = {key: video.stack(key) for key in stored}
 
     def rows(self, t: int) -> list[list[np.ndarray | None]]:
         return [self._row(stride, t) for stride in self.strides]

@@ -169,6 +169,10 @@ class Video:
             raise self._missing(key, ", and the stored flow is too coarse to derive it from")
         return FlowStack(self._store, plain, self._facts, correction)
 
+    def stack(self, key: StackKey) -> FlowStack:
+        """`flow`, for a key such as those in `stacks`."""
+        return self.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant)
+
     def rgb(self) -> FrameStack:
         """A lazy (frames, H, W, 3) stack, if the store was made with `--rgb`."""
         if RGB_STACK not in self._parts:

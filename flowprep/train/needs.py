@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from flowprep.correction import DEFAULT_SCALE_PX
 from flowprep.errors import FlowprepError
-from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video
+from flowprep.store import RGB_STACK, StackKey, Store
 from flowprep.train.splits import Protocol
 
 
@@ -34,11 +34,7 @@ def require_stacks(store: Store, protocol: Protocol, stacks: Iterable[StackKey])
             if stack == RGB_STACK:
                 video.rgb()
             elif stack.stride < video.frames:
-                stack_of(video, stack)
-
-
-def stack_of(video: Video, key: StackKey) -> FlowStack:
-    return video.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant)
+                video.stack(stack)
 
 
 def default_scale(store: Store) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from flowprep.store import Sample, StackKey, Store, open_store
 from flowprep.train.cache import ARRAYS_FOLDER, content_of, digest, identities
-from flowprep.train.needs import require_labels, stack_of
+from flowprep.train.needs import require_labels
 from flowprep.train.runs import Run, start_run
 from flowprep.train.splits import Protocol, make_protocol
 from flowprep.units import format_seconds
@@ -71,7 +71,7 @@ class Workspace:
         stored = []
         for position, key in items:
             video = self.store[self.protocol.samples[position].video]
-            stack = stack_of(video, key) if key.stride < video.frames else None
+            stack = video.stack(key) if key.stride < video.frames else None
             stored.append([key, None if stack is None else (stack.codec, stack.step_px, stack.derived)])
         return digest(stored, {key.method: self.store.settings.methods.get(key.method) for _, key in items})
 

@@ -85,13 +85,7 @@ def stored_motions(video: Video, span: Span | None, masks: Sequence[Mask]) -> It
     frames = video.frame_range(span)
     if len(frames) < 2:
         return iter(())
-    flows = {
-        key: _items(
-            video.flow(1, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant),
-            frames[:-1],
-        )
-        for key in {mask.stack for mask in masks if mask.stack}
-    }
+    flows = {key: _items(video.stack(key), frames[:-1]) for key in {mask.stack for mask in masks if mask.stack}}
     return motions(masks, _items(video.rgb(), frames) if any(mask.needs_frames for mask in masks) else (), flows)
 
 

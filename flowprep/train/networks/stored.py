@@ -16,7 +16,6 @@ from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.store import Sample, StackKey, Store
 from flowprep.train.clips import FlowClips
-from flowprep.train.needs import stack_of
 from flowprep.train.networks.loop import classification_loss, fit, mixed_precision, torch_device
 from flowprep.train.networks.recipe import BOUND_PX, Network, NetworkOptions, Recipe
 from flowprep.train.networks.views import Clips, as_input, plan_clips
@@ -116,7 +115,7 @@ class _TestClips(Dataset[Clips]):
         fields = fields_of(self._store, sample, key.stride)
         wanted, rows = plan_clips(recipe, max(1, len(fields)), thorough=self._thorough)
         if fields:
-            flow = stack_of(self._store[sample.video], key).read((fields.start + wanted).tolist())
+            flow = self._store[sample.video].stack(key).read((fields.start + wanted).tolist())
         else:
             flow = np.zeros((1, 2, recipe.short_side, recipe.short_side), np.float32)
         return Clips(as_input(recipe, flow), torch.from_numpy(rows))
