@@ -112,6 +112,8 @@ def local_cluster(seats: Sequence[Seat]) -> Iterator[Cluster]:
         import dask
         from distributed import Client, LocalCluster
 
+        # A last message to a stopped worker can fail after the cluster's own silencing has ended.
+        logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         # A crash is dealt with at once, by splitting the task, not by trying it three more times.
         settings = {
             "distributed.scheduler.allowed-failures": 0,
