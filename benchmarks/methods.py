@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.methods [--data DATA] [--device cpu|cuda] [--profile] [--skip accuracy]
 
 DATA holds middlebury.npz, sintel_half.npz and clips/; without it, clips are generated and accuracy is left out.
-On the CPU everything runs on one core, and times are CPU time.
+On the CPU everything runs on one core.
 """
 
 import copy
@@ -15,10 +15,11 @@ import click
 import cv2
 import numpy as np
 
+from flowprep.bench.solver import solver_rate
 from flowprep.devices import DEVICE_NAMES, get_device
 from flowprep.methods import method_spec
 from flowprep.methods.arrays import solve_frames
-from flowprep.methods.window import Window
+from flowprep.methods.stream import FlowStream
 from flowprep.video.generated import ACTIONS, generated_frames
 from tests.support import cases, end_point_error, panning
 
@@ -68,43 +69,11 @@ def agreement(device, method, clips):
     print(f"  against the CPU, worst of {len(pairs)} pairs: median {worst_median:.5f} px, mean {worst_mean:.5f} px")
 
 
-class Stream:
-    """Pushes the clips through a window and solves each frame with the next of its clip, as the pipeline does."""
-
-    def __init__(self, device, methods, clips):
-        self.device, self.frames = device, device.upload(np.concatenate(clips))
-        count, height, width = self.frames.shape[:3]
-        self.window = Window(device, list(map(method_spec, methods)), height, width, reach=1, most_pairs=count)
-        self.length = len(clips[0])
-
-    def run(self):
-        """Returns the number of pairs solved."""
-        window, solved, start = self.window, 0, self.window.pushed
-        for first in range(0, len(self.frames), window.batch_frames):
-            frames = self.frames[first : first + window.batch_frames]
-            window.push(dict.fromkeys(window.methods, frames))
-            seconds, memo = np.arange(first, first + len(frames)), {}
-            seconds = start + seconds[seconds % self.length > 0]
-            for name in window.methods if len(seconds) else ():
-                self.device.download(
-                    window.solve(name, np.stack([seconds - 1, seconds], axis=1), memo)[:1, :1, :1].copy()
-                )
-            solved += len(seconds)
-        return solved
-
-    def seconds_per_pair(self):
-        clock, times = time.perf_counter if self.device.kind == "cuda" else time.process_time, []
-        for _ in range(4 if self.device.kind == "cuda" else 2):  # the first run warms up
-            start, solved = clock(), self.run()
-            times.append((clock() - start) / solved)
-        return float(np.median(times[1:]))
-
-
 def opencv_seconds_per_pair(clips):
-    peer, start = cv2.optflow.createOptFlow_DeepFlow(), time.process_time()
+    peer, start = cv2.optflow.createOptFlow_DeepFlow(), time.perf_counter()
     for clip in clips:
         peer.calc(*(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in clip[:2]), None)
-    return (time.process_time() - start) / len(clips)
+    return (time.perf_counter() - start) / len(clips)
 
 
 def profile(device, method, clips):
@@ -112,7 +81,7 @@ def profile(device, method, clips):
     on_gpu, timed, spans = device.kind == "cuda", copy.copy(device), []
 
     def now():
-        return device.xp.cuda.get_current_stream().record(device.xp.cuda.Event()) if on_gpu else time.process_time()
+        return device.xp.cuda.get_current_stream().record(device.xp.cuda.Event()) if on_gpu else time.perf_counter()
 
     def run(kernel, *args, **launch):
         start = now()
@@ -120,13 +89,15 @@ def profile(device, method, clips):
         spans.append((kernel, start, now()))
 
     timed.run = run
-    if on_gpu:
-        timed.split = lambda count, pixels: [slice(0, count)]
-    stream = Stream(timed, [method], clips)
-    if on_gpu:
-        stream.run()
+    stream = FlowStream(timed, [method_spec(method)], [1])
+    on_device = [[device.upload(clip)] for clip in clips]
+
+    def solve_all():
+        return sum(len(batch.flow) for batch in stream.solve(on_device))
+
+    solve_all()  # to warm up
     spans.clear()
-    start, solved, stop = now(), stream.run(), now()
+    start, solved, stop = now(), solve_all(), now()
     if on_gpu:
         stop.synchronize()
     elapsed_ms = device.xp.cuda.get_elapsed_time if on_gpu else lambda start, stop: 1000 * (stop - start)
@@ -156,7 +127,7 @@ def main(data, device_name, methods, size, skip, profiling):
         print(f"OpenCV {cv2.__version__} DeepFlow, which has no matching: {1000 * peer:.1f} ms a pair")
 
     def speed(names):
-        seconds = Stream(device, names, clips).seconds_per_pair()
+        seconds = 1 / solver_rate(device, list(map(method_spec, names)), clips, [1], repeats=3).median
         ratio = f", {seconds / peer:.2f}x OpenCV's time" if peer else ""
         print(f"  speed: {1000 * seconds:.3f} ms a pair, {1 / seconds:.1f} pairs/s{ratio}", flush=True)
 

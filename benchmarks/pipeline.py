@@ -62,7 +62,7 @@ def nine_strides(setup: Setup) -> None:
 def stride_one(setup: Setup) -> None:
     rate, _ = extract(setup, "stride 1", many(setup, 240, 3), *STANDARD)
     if not on_gpu(setup):
-        solver = solver_rate(get_device("cpu", threads=1), method_spec("tvl1"), workload(setup, frames=25), [1])
+        solver = solver_rate(get_device("cpu", threads=1), [method_spec("tvl1")], workload(setup, frames=25), [1])
         print(f"that is {rate / solver.median / count_cores():.0%} of {count_cores()} cores x the solver's {solver}")
 
 

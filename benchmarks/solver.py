@@ -33,7 +33,7 @@ def standard(setup: Setup) -> None:
     for preset in ("deep", "denseflow"):
         check_solver(device, method_spec("tvl1", preset))
         for strides in ([1], PAPER_STRIDES) if on_gpu else ([1],):
-            rate = solver_rate(device, method_spec("tvl1", preset), clips, strides)
+            rate = solver_rate(device, [method_spec("tvl1", preset)], clips, strides)
             ratio = f", {rate.median / peers[device.kind].median:.0f}x OpenCV" if device.kind in peers else ""
             print(f"{device.description}, {preset}, {len(strides)} strides: {rate}{ratio if strides == [1] else ''}")
 
@@ -59,7 +59,7 @@ def sizes(setup: Setup) -> None:
     for width, height in SIZES:
         pairs = device.batch_pixels * 4 // (width * height * len(setup.clips))
         clips = workload(setup._replace(clips=setup.clips[:: 1 if pairs else 4]), (width, height), min(64, pairs) + 2)
-        rates = [f"{p} {solver_rate(device, method_spec('tvl1', p), clips, [1], 3)}" for p in ("deep", "denseflow")]
+        rates = [f"{p} {solver_rate(device, [method_spec('tvl1', p)], clips, [1], 3)}" for p in ("deep", "denseflow")]
         print(f"{width}x{height}, stride 1: {', '.join(rates)}")
 
 

@@ -214,7 +214,7 @@ def test_hal_selects_by_itself_reports_its_baseline_and_predicts_without_flow(ro
     assert (tmp_path / "own/selection.json").read_text() == (root / "selection/selection.json").read_text()
     assert 'alt="Accuracy by stride"' in (tmp_path / "own/report.html").read_text()
 
-    monkeypatch.setattr(footage, "solve_frames", None)
+    monkeypatch.setattr(footage, "FlowStream", None)
     first = own["predictions"][0]
     given = predict(tmp_path / "own", root / "videos" / first["video"], "--features", root / "rgb.npz")
     assert given[first["predicted"]] == pytest.approx(first["score"], abs=1e-5)
@@ -226,7 +226,7 @@ def test_multi_label_hal_predicts_from_frames_without_flow(root, copy, tmp_path,
     rgb = ("--backbone", write_backbone(tmp_path / "model", "xclip"))
     metrics = train("hal", copy.path, tmp_path / "run", *HAL, *GRID, *rgb, "--method", "dis", "--power-norm", "sigme")
     assert metrics["metric"] == metrics["selection"]["metric"] == "map"
-    monkeypatch.setattr(footage, "solve_frames", None)
+    monkeypatch.setattr(footage, "FlowStream", None)
     assert len(predict(tmp_path / "run", root / "videos/left/07.mkv", "-o", tmp_path / "shown.mp4")) == 3
     assert (tmp_path / "shown.mp4").stat().st_size
 

@@ -104,7 +104,7 @@ def test_deepflow_and_epicflow_describe_and_match_once(monkeypatch):
         device, "run", lambda kernel, *args, **launch: (launches.append(kernel), run(kernel, *args, **launch))
     )
     window, memo = (
-        Window(device, [method_spec(name, None, QUICK[name]) for name in names], 40, 53, reach=1, most_pairs=2),
+        Window(device, [method_spec(name, None, QUICK[name]) for name in names], 40, 53, [1], most_pairs=2),
         {},
     )
     (matcher,), described = window.workspace.shared.values(), []

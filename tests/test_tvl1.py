@@ -121,7 +121,7 @@ def test_bits_do_not_depend_on_threads_or_free_memory(monkeypatch):
     expected = flow_on(get_device("cpu", threads=1), frames, stride=3)
     cramped = get_device("cpu", threads=3)
     monkeypatch.setattr(cramped, "free_bytes", lambda: 900_000)
-    assert Window(cramped, [method_spec("tvl1")], 40, 50, reach=3).batch_pairs < 5
+    assert Window(cramped, [method_spec("tvl1")], 40, 50, [3]).workspace.batch_pairs < 5
     np.testing.assert_array_equal(flow_on(cramped, frames, stride=3), expected)
 
 

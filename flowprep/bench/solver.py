@@ -1,5 +1,6 @@
 """Timing flow solvers on frames that are already decoded: flowprep's, and OpenCV's TV-L1."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,10 @@ import numpy as np
 
 from flowprep.bench.timing import Rate, measure
 from flowprep.devices import Device
-from flowprep.devices.base import slices
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.arrays import solve_frames
-from flowprep.methods.window import Window
+from flowprep.methods.stream import FlowStream
 from flowprep.video.generated import generated_frames
 
 _GPU_PEER_PAIRS = 40
@@ -35,23 +35,17 @@ def check_solver(device: Device, method: MethodSpec) -> float:
 
 
 def solver_rate(
-    device: Device, method: MethodSpec, clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 5
+    device: Device, methods: Sequence[MethodSpec], clips: Sequence[np.ndarray], strides: Sequence[int], repeats: int = 5
 ) -> Rate:
-    """Pairs a second, with the frames on the device. Preparing each frame is part of it."""
-    height, width = clips[0].shape[1:3]
-    frames, pairs = device.upload(np.concatenate(clips)), pairs_of([len(clip) for clip in clips], strides)
-    window = Window(device, [method], height, width, reach=max(strides), pairs_per_frame=len(strides))
+    """Pairs a second, each solved by all of `methods`, with the frames on the device. Preparing them is part of it."""
+    stream = FlowStream(device, methods, strides)
+    on_device = [[device.upload(clip)] for clip in clips]
 
     def solve_all() -> None:
-        window.pushed = 0
-        for part in slices(len(frames), window.batch_frames):
-            window.push({method.name: frames[part]})
-            ready = pairs[(part.start <= pairs[:, 1]) & (pairs[:, 1] < part.stop)]
-            for batch in slices(len(ready), window.batch_pairs):
-                flow = window.solve(method.name, ready[batch], {})
-        device.download(flow[:1, :1, :1])
+        (last,) = deque(stream.solve(on_device), maxlen=1)
+        device.download(last.flow[:1, :1, :1])  # waits for a GPU
 
-    return measure(solve_all, len(pairs), repeats)
+    return measure(solve_all, len(pairs_of([len(clip) for clip in clips], strides)), repeats)
 
 
 def opencv_rates(

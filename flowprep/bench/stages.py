@@ -32,7 +32,7 @@ from flowprep.store.shard import SHARDS
 from flowprep.store.writer import ShardWriter
 from flowprep.video.decode import read_video
 from flowprep.video.generated import write_generated_clips
-from flowprep.video.geometry import Geometry, View
+from flowprep.video.geometry import Geometry
 from flowprep.video.inputs import find_sources
 from flowprep.video.probe import probe_all
 from flowprep.video.sources import Fingerprint, Source
@@ -62,7 +62,8 @@ def bench(
             sources = sources[:: math.ceil(len(sources) / _MOST_VIDEOS)]
             error_px = check_solver(device, method)
             clips, rates = _decode(sources, settings.geometry, method, strides, repeats)
-            rates["solve"] = solver_rate(device, method, _affordable(clips, method, strides, device), strides, repeats)
+            affordable = _affordable(clips, method, strides, device)
+            rates["solve"] = solver_rate(device, [method], affordable, strides, repeats)
             rates |= _after_solving(device, method, clips, stacks, settings, folder, repeats)
             limit, capacity = _limit(rates, device, settings.codec)
             jobs = _jobs_for(seconds * capacity, sources, settings)
@@ -94,11 +95,11 @@ def _decode(
     sources: list[Source], geometry: Geometry, method: MethodSpec, strides: list[int], repeats: int
 ) -> tuple[list[np.ndarray], dict[str, Rate]]:
     """The start of each video that has the first one's frame size, and one core's rate of decoding them all."""
-    view, stop = View(method.cls.colour, method.params.resize), max(_MOST_FRAMES, max(strides) + 20)
+    stop = max(_MOST_FRAMES, max(strides) + 20)
 
     def read(source: Source) -> np.ndarray:
         try:
-            return read_video(source.path, geometry, view, stop)
+            return read_video(source.path, geometry, method.view, stop)
         except VideoError as error:
             raise FlowprepError(f"{source.path} cannot be used: {error}") from None
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from flowprep.errors import FlowprepError
 from flowprep.methods.base import Method, Params
+from flowprep.video.geometry import View
 
 METHODS = {
     "tvl1": "flowprep.methods.tvl1:TvL1",
@@ -26,6 +27,11 @@ class MethodSpec(NamedTuple):
     @property
     def cls(self) -> type[Method]:
         return method_class(self.name)
+
+    @property
+    def view(self) -> View:
+        """The form in which it takes a video's frames."""
+        return View(self.cls.colour, self.params.resize)
 
 
 def method_class(name: str) -> type[Method]:

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from flowprep.devices import Array, Device, is_on_gpu
-from flowprep.devices.base import slices
 from flowprep.devices.foreign import adopt
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STRIDE, check_flow_size, whole_number
 from flowprep.methods import MethodSpec, method_spec
-from flowprep.methods.window import Window
+from flowprep.methods.stream import FlowStream
 
 
 def optical_flow(
@@ -46,23 +45,8 @@ def optical_flow(
 def solve_frames(device: Device, method: MethodSpec, frames: Array, stride: int) -> Array:
     """`optical_flow` on a given device, for checked input."""
     count, height, width = frames.shape[:3]
-    window = Window(device, [method], height, width, reach=stride, most_pairs=count)
     stays = is_on_gpu(frames) or device.kind == "cpu"
-    result = (device.xp if stays else np).empty((count - stride, 2, height, width), np.float32)
-    for part in slices(count, window.batch_frames):
-        window.push({method.name: _as_input(device, device.upload(frames[part]), method.cls.colour)})
-        firsts = np.arange(max(0, part.start - stride), part.stop - stride)
-        if len(firsts):
-            flow = window.solve(method.name, np.stack([firsts, firsts + stride], axis=1), {})
-            result[firsts[0] : firsts[-1] + 1] = flow if stays else device.download(flow)
+    result = (device.xp if stays else np).empty((count - abs(stride), 2, height, width), np.float32)
+    for _, (span,), flow in FlowStream(device, [method], [stride], most_pairs=count).solve([[frames]]):
+        result[span.start : span.stop] = flow if stays else device.download(flow)
     return result
-
-
-def _as_input(device: Device, frames: Array, colour: bool) -> Array:
-    if colour == (frames.ndim == 4):
-        return frames
-    if colour:
-        return frames[..., None].repeat(3, axis=3)
-    grey, pixels = device.xp.empty(frames.shape[:3], np.uint8), frames.shape[1] * frames.shape[2]
-    device.run("colour.to_grey", frames, pixels, grey, items=(pixels, len(frames)))
-    return grey

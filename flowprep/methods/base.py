@@ -34,8 +34,14 @@ class Workspace:
     device: Device
     height: int
     width: int
-    slots: int  # how many prepared frames each method keeps
+    slots: int  # how many prepared frames each method keeps; consecutive frames take consecutive slots, wrapping round
+    strides: tuple[int, ...] = (1,)  # those that pairs will have
+    batch_pairs: int = 1  # the most pairs that memory allows in one `solve`
     shared: dict[Any, Any] = field(default_factory=dict)  # components that several methods use
+    frame_numbers: np.ndarray = field(init=False)  # which frame of the stream each slot holds
+
+    def __post_init__(self) -> None:
+        self.frame_numbers = np.full(self.slots, -1)
 
 
 class Method(ABC):

@@ -1,6 +1,6 @@
 """A sliding window of prepared frames, with batches sized to the device's free memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -9,8 +9,13 @@ from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo, Workspace
 
-_MOST_PAIRS = 4096
-_CONSUMER_BYTES_PER_PIXEL = 12  # what the caller makes of a result, such as its quantised form
+MOST_BATCH_PAIRS = 4096
+_MEMORY_SHARE = 0.6  # of the device's free memory, to plan for
+_CONSUMER_BYTES_PER_PIXEL = 20  # the previous batch, and what its consumer makes of it, such as its quantised form
+
+
+class FramesTooLargeError(FlowprepError, MemoryError):
+    """The device cannot hold a window of frames of this size."""
 
 
 class Window:
@@ -18,15 +23,12 @@ class Window:
 
     Parameters
     ----------
-    reach : the largest distance between the two frames of a pair
-    pairs_per_frame : how many pairs each new frame tends to bring
-    memory_share : the part of the device's free memory to plan for
+    strides : those that pairs will have; a negative one goes backwards
     most_pairs : an upper bound on the batch size
 
     Attributes
     ----------
     batch_frames : frames to push between solves; all pairs that end in them stay solvable
-    batch_pairs : most pairs for one `solve`
     """
 
     def __init__(
@@ -35,27 +37,25 @@ class Window:
         methods: Sequence[MethodSpec],
         height: int,
         width: int,
-        *,
-        reach: int,
-        pairs_per_frame: int = 1,
-        memory_share: float = 0.6,
-        most_pairs: int = _MOST_PAIRS,
+        strides: Collection[int],
+        most_pairs: int = MOST_BATCH_PAIRS,
     ) -> None:
+        longest = max(map(abs, strides))
         needs = [method.cls.memory_bytes(method.params, height, width) for method in methods]
         slot_bytes = sum(slot for slot, _ in needs)
-        pair_bytes = max((pair for _, pair in needs), default=0) + _CONSUMER_BYTES_PER_PIXEL * height * width
+        pair_bytes = max(pair for _, pair in needs) + _CONSUMER_BYTES_PER_PIXEL * height * width
         free_bytes = device.free_bytes()
-        least_bytes = (reach + 2) * slot_bytes + pair_bytes
+        least_bytes = (longest + 2) * slot_bytes + pair_bytes
         if least_bytes > free_bytes:
-            raise OutOfMemoryError(
-                f"stride {reach} at {width}x{height} needs {least_bytes / 2**30:.1f} GiB on the device, and "
+            raise FramesTooLargeError(
+                f"stride {longest} at {width}x{height} needs {least_bytes / 2**30:.1f} GiB on the device, and "
                 f"{free_bytes / 2**30:.1f} GiB are free; use a smaller stride, or --short-side on a new store"
             )
-        affordable = (memory_share * free_bytes - reach * slot_bytes) / (pair_bytes + slot_bytes / pairs_per_frame)
+        affordable = (_MEMORY_SHARE * free_bytes - longest * slot_bytes) / (pair_bytes + slot_bytes / len(strides))
         useful = -(-device.batch_pixels // (height * width))
-        self.batch_pairs = max(1, min(int(affordable), useful, most_pairs, _MOST_PAIRS))
-        self.batch_frames = max(1, self.batch_pairs // pairs_per_frame)
-        self.workspace = Workspace(device, height, width, slots=reach + self.batch_frames)
+        batch_pairs = max(1, min(int(affordable), useful, most_pairs))
+        self.batch_frames = max(1, batch_pairs // len(strides))
+        self.workspace = Workspace(device, height, width, longest + self.batch_frames, tuple(strides), batch_pairs)
         self.methods = {method.name: method.cls(method.params, self.workspace) for method in methods}
         self.pushed = 0
 
@@ -63,9 +63,11 @@ class Window:
         """Append the same 1 to `batch_frames` frames for every method: its name -> its view of them, on the device."""
         memo: Memo = {}
         count = len(next(iter(frames.values())))
-        slots = (np.arange(self.pushed, self.pushed + count) % self.workspace.slots).astype(np.int32)
+        numbers = np.arange(self.pushed, self.pushed + count)
+        slots = (numbers % self.workspace.slots).astype(np.int32)
         for name, method in self.methods.items():
             method.prepare(frames[name], slots, memo)
+        self.workspace.frame_numbers[slots] = numbers
         self.pushed += count
 
     def solve(self, name: str, pairs: np.ndarray, memo: Memo) -> Array:
@@ -77,7 +79,3 @@ class Window:
         items = (-(-workspace.width * workspace.height // 4), len(flow))
         workspace.device.run("correction.limit", flow, workspace.width, workspace.height, items=items)
         return flow
-
-
-class OutOfMemoryError(FlowprepError, MemoryError):
-    """Not even one pair fits the device."""

@@ -10,10 +10,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowprep.correction import correct
 from flowprep.devices import get_device
 from flowprep.errors import FlowprepError, VideoError
-from flowprep.methods.arrays import solve_frames
+from flowprep.methods.stream import FlowStream
 from flowprep.store import StackKey
 from flowprep.store.files import publish
 from flowprep.train.runs import Run
@@ -22,6 +21,7 @@ from flowprep.video.encode import write_video
 from flowprep.video.geometry import RGB, View
 
 _LEAST_SHOWN_HEIGHT = 288
+_MOST_CHUNK_FIELDS = 32
 _ENCODING = {"crf": "21", "preset": "ultrafast", "threads": "1"}  # slower presets cost more than the labelling
 
 
@@ -63,13 +63,9 @@ class Footage:
     def flow(self, stack: StackKey) -> Iterator[np.ndarray]:
         """Consecutive chunks of (N, 2, H, W) float32 corrected flow; none if the video is too short for the stride."""
         method, device = self.run.method(stack.method), get_device(self.device)
-        kept: list[np.ndarray] = []
-        for chunk in self.frames(View(method.cls.colour, method.params.resize)):
-            frames = np.concatenate([*kept, chunk])
-            kept = [frames[-stack.stride :]]
-            if len(frames) > stack.stride:
-                flow = solve_frames(device, method, frames, stack.stride)
-                yield correct(flow, stack.gamma, scale=stack.scale, remove_dominant=stack.remove_dominant)
+        stream = FlowStream(device, [method], [stack.stride], most_pairs=_MOST_CHUNK_FIELDS)
+        for batch in stream.solve([self.frames(method.view)]):
+            yield device.download(stack.correction.apply(device, batch.flow))
 
     def write(self, output: Path, pictures: Iterable[np.ndarray]) -> None:
         """Encode RGB `pictures` at this video's rate. `output` appears whole or not at all."""
