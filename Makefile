@@ -11,7 +11,7 @@ BENCH_DATA := $(if $(DATA),--data "$(DATA)")
 .PHONY: demo test bench clean
 
 demo: $(VENV)/.core $(filter demo/videos,$(VIDEOS))
-	$(BIN)/flowprep extract "$$VIDEOS" -o "$(STORE)" --stride 1,4,8 --gamma 0.5,1,5 --short-side 256 --rgb || [ $$? = 1 ]
+	$(BIN)/flowprep extract "$$VIDEOS" -o "$(STORE)" --stride 1,4,15 --gamma 0.5,1,5 --short-side 256 --rgb || [ $$? = 1 ]
 	$(BIN)/flowprep info "$(STORE)"
 	$(BIN)/flowprep show "$(STORE)" "$$($(BIN)/python -c 'import flowprep, sys; print(flowprep.open_store(sys.argv[1]).videos[-1])' "$(STORE)")" -o demo/sheet.png
 

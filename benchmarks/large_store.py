@@ -28,7 +28,7 @@ print(f"{time.perf_counter() - started:.2f} s for {len(store):,} videos")
 def kinetics_sized(setup: Setup) -> None:
     """Every shard is a copy of a real one, with a manifest that lists its stacks under 24 keys of their own."""
     clip, store, videos = setup.folder / "clip.mp4", setup.folder / "large", setup.folder / "large_videos"
-    write_video(clip, [next(generated_frames("slide", 1, (16, 16)))] * 47)
+    write_video(clip, [next(generated_frames("walk", 1, (16, 16)))] * 47)
     flowprep.extract(clip, store, strides=PAPER_STRIDES, device="cpu")
     model = shutil.move(next(store.glob("shards/*.h5")), setup.folder / "model.h5")
     with h5py.File(model) as file:

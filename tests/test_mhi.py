@@ -207,17 +207,17 @@ def test_bad_options_are_explained(folder, tmp_path, options, message):
 
 
 def test_the_walkthrough_runs(tmp_path):
-    for action in ("slide", "bounce"):
+    for action in ("walk", "jump"):
         (tmp_path / "videos" / action).mkdir(parents=True)
         for seed, person in enumerate(PEOPLE):
             write_video(tmp_path / "videos" / action / f"{person}_1.mp4", generated_frames(action, 30, (96, 72), seed))
-    write_video(tmp_path / "new.mp4", generated_frames("bounce", 30, (192, 144), 9))
+    write_video(tmp_path / "new.mp4", generated_frames("jump", 30, (192, 144), 9))
     walkthrough = (Path(__file__).parents[1] / "docs/mhi.md").read_text(encoding="utf-8").split("\n## ")[1]
     commands = re.findall(r"^flowprep (.+)$", walkthrough, re.MULTILINE)
     assert [command.split()[0] for command in commands] == ["extract", "train", "predict"]
     results = [run_cli(*shlex.split(command), cwd=tmp_path) for command in commands]
     assert [result.returncode for result in results] == [0, 0, 0], results
-    assert "accuracy 100.0%" in results[1].stdout and re.fullmatch(r"bounce \d\.\d{3}\n", results[2].stdout)
+    assert "accuracy 100.0%" in results[1].stdout and re.fullmatch(r"jump \d\.\d{3}\n", results[2].stdout)
     assert len(read_video(tmp_path / "annotated.mp4")) == 30
 
 

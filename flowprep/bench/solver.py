@@ -26,7 +26,7 @@ def pairs_of(lengths: Sequence[int], strides: Sequence[int]) -> np.ndarray:
 
 def check_solver(device: Device, method: MethodSpec) -> float:
     """The median error in px on a known shift. Raises FlowprepError if the solver is wrong."""
-    scene = next(generated_frames("slide", 1, (160, 128)))
+    scene = next(generated_frames("walk", 1, (160, 128)))
     flow = solve_frames(device, method, np.stack([scene[2:, :-3], scene[:-2, 3:]]), 1)[0]
     error = float(np.median(np.hypot(flow[0] + 3, flow[1] - 2)))
     if not error < 0.25:
