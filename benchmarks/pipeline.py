@@ -59,6 +59,16 @@ def nine_strides(setup: Setup) -> None:
     extract(setup, "nine strides", many(setup, 38, 0.15), *STANDARD, "--stride", "paper", watch_memory=True)
 
 
+def presets(setup: Setup) -> None:
+    """`track` against `deep` at nine strides and two values of γ. Without a GPU, on one core."""
+    videos, cores = many(setup, 10, 0.3 / count_cores()), os.sched_getaffinity(0)
+    options = (*STANDARD, "--stride", "paper", "--gamma", "1,5", "--preset")
+    os.sched_setaffinity(0, cores if on_gpu(setup) else [min(cores)])
+    track, deep = (extract(setup, preset, videos, *options, preset)[0] for preset in ("track", "deep"))
+    os.sched_setaffinity(0, cores)
+    print(f"track is {track / deep:.2f}x deep")
+
+
 def stride_one(setup: Setup) -> None:
     rate, _ = extract(setup, "stride 1", many(setup, 240, 3), *STANDARD)
     if not on_gpu(setup):
@@ -142,4 +152,4 @@ def scaling(setup: Setup) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [start, nine_strides, stride_one, short_clips, codecs, high_definition, memory, scaling])
+    main(__doc__, [start, nine_strides, presets, stride_one, short_clips, codecs, high_definition, memory, scaling])

@@ -1,6 +1,6 @@
 // Sampling float32 images between pixels. Positions count from the first pixel's centre.
 
-constexpr int BORDER = 4;  // replicated pixels around each pyramid image; devices/base.py has the same constant
+constexpr int BORDER = 4;  // replicated pixels around each pyramid image; devices/level.py has the same constant
 
 // The two pixels around a position >= 0 on one axis, and the second one's weight. The far edge is replicated.
 struct Between {

@@ -3,7 +3,7 @@
 // A block is `groups` rows of `lanes` threads. A thread keeps a 4 x ROWS tile of flow and dual variables
 // in registers; the linearised data term lives in shared memory. A level is padded on the top and left,
 // where a padding pixel's zero duals are exactly the boundary condition.
-// devices/cuda/tvl1.py mirrors Level, ROWS and the size of the shared memory.
+// devices/level.py explains Level. devices/cuda/tvl1.py mirrors it, ROWS and the size of the shared memory.
 
 constexpr int ROWS = 3;
 
@@ -17,7 +17,8 @@ __device__ __forceinline__ const float* pinned(const float* pointer) {
 }
 
 struct Level {
-    int width, height, warps, iterations, mask_outside;
+    int width, height, warps, iterations;
+    bool mask_outside, mean_gradient, centred, median;  // the host follows a level with median.cu
     float lambda_theta, theta, tau_over_theta, tolerance, zoom;
     int coarse_width, coarse_height;  // 0 on the coarsest level
     int lanes, groups;
@@ -49,8 +50,12 @@ __device__ __forceinline__ float2 start_flow(const Level& level, const float* __
     const int w = level.coarse_width, h = level.coarse_height;
     if (w == 0) return make_float2(0.f, 0.f);
     const float* const u = pinned(coarse + (size_t)pair * 2 * w * h);
-    const Between across(x * level.coarse_per_x, w), down(y * level.coarse_per_y, h);
-    return make_float2(level.zoom * bilinear(u, w, across, down), level.zoom * bilinear(pinned(u + w * h), w, across, down));
+    const float half = level.centred ? .5f : 0.f;
+    const Between across(fmaxf((x + half) * level.coarse_per_x - half, 0.f), w);
+    const Between down(fmaxf((y + half) * level.coarse_per_y - half, 0.f), h);
+    const float zoom_x = level.centred ? __fdividef(1.f, level.coarse_per_x) : level.zoom;
+    const float zoom_y = level.centred ? __fdividef(1.f, level.coarse_per_y) : level.zoom;
+    return make_float2(zoom_x * bilinear(u, w, across, down), zoom_y * bilinear(pinned(u + w * h), w, across, down));
 }
 
 __device__ __forceinline__ const float* image_in_slot(const Level& level, const float* images, int slot) {
@@ -62,8 +67,14 @@ __device__ __forceinline__ const float* image_in_slot(const Level& level, const 
 __device__ __forceinline__ float3 data_term(
     const Level& level, const float* __restrict__ first, const float* __restrict__ second, int x, int y, float u, float v)
 {
-    const float to_x = x + u, to_y = y + v, before = first[y * (level.width + 2 * BORDER) + x];
-    const float3 warped = bicubic_with_gradient(second, level.width, level.height, to_x, to_y);
+    const int pitch = level.width + 2 * BORDER, at = y * pitch + x;
+    const float to_x = x + u, to_y = y + v, before = first[at];
+    float3 warped = bicubic_with_gradient(second, level.width, level.height, to_x, to_y);
+    if (level.mean_gradient) {
+        const float* const here = pinned(first + at);
+        warped.y = fmaf(.25f, here[1] - here[-1], .5f * warped.y);
+        warped.z = fmaf(.25f, here[pitch] - here[-pitch], .5f * warped.z);
+    }
     const bool lands = (to_x >= -.5f) & (to_x <= level.width - .5f) & (to_y >= -.5f) & (to_y <= level.height - .5f);
     const float k = lands | !level.mask_outside ? 2.f * level.lambda_theta : 0.f, difference = warped.x - before;
     return make_float3(k * warped.y, k * warped.z, k * fmaf(-warped.z, v, fmaf(-warped.y, u, difference)));

@@ -107,7 +107,7 @@ def test_the_command_prints_settings_preset_and_clipped_share(store, tmp_path):
     result = run_cli("export", store.path, "-o", tmp_path, "--format", "MMAction2", "--bound", 1.5, "--first-index", 0)
     share = np.mean(np.abs(np.concatenate([store[key].flow()[:] for key in store])) > 1.5)
     assert result.returncode == 0 and 0.3 < share < 0.7 and f"{100 * share:.3g}% of values" in result.stdout
-    assert "start_index=0" in result.stdout and "Preset:  deep" in result.stdout
+    assert "start_index=0" in result.stdout and "Preset:  track" in result.stdout
 
 
 def test_other_files_and_other_exports_are_not_overwritten(store, tmp_path):

@@ -136,7 +136,7 @@ def test_an_interrupted_video_is_hidden_and_goes_on_where_it_stopped(videos, tmp
     [
         ({"geometry": Geometry((64, 48))}, "frame size is short side 20, and this run asks for 64x48"),
         ({"geometry": Geometry(fps=10)}, "frame rate is each video's own, and this run asks for 10 fps"),
-        ({"preset": "denseflow"}, "tvl1 preset is deep, and this run asks for denseflow"),
+        ({"preset": "denseflow"}, "tvl1 preset is track, and this run asks for denseflow"),
         ({"overrides": {"tvl1.tau": 0.1}}, r"tvl1\.tau is 0\.25, and this run asks for 0\.1"),
         ({"overrides": {"dis.x": 1}}, "names no method of this run"),
     ],
@@ -148,8 +148,8 @@ def test_contradicting_options_are_refused(videos, store, options, message):
 
 def test_retuning_a_preset_locks_nobody_out(videos, store, monkeypatch):
     before = load_settings(store).methods
-    monkeypatch.setitem(TvL1.presets, "deep", method_spec("tvl1", None, {"warps": 9}).params)
-    assert Request(preset="deep").resolve(load_settings(store)).methods == before
+    monkeypatch.setitem(TvL1.presets, "track", method_spec("tvl1", None, {"warps": 9}).params)
+    assert Request(preset="track").resolve(load_settings(store)).methods == before
 
 
 def test_correcting_a_store_without_its_videos(videos, store):

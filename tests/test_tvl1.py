@@ -7,23 +7,21 @@ from hypothesis import strategies as st
 import flowprep
 from flowprep.devices import get_device
 from flowprep.devices.cuda import CudaDevice
-from flowprep.methods import method_spec
+from flowprep.methods import PRESETS, method_spec
 from flowprep.methods.window import Window
 from tests.conftest import open_device
 from tests.support import DATA, cases, end_point_error, flow_on, panning, texture
 
 GOLDEN_SETTINGS = {
     "denseflow": {"preset": "denseflow"},
-    "fixed": {"scales": 99, "smallest": 16, "warps": 3, "iterations": 16, "epsilon": 0, "mask_outside": False},
+    "fixed": {"preset": "deep", "smallest": 16, "mask_outside": False},
 }
 SYNTHETIC = cases(DATA / "golden_synthetic.npz")
 QUICK = {"scales": 2, "warps": 2, "iterations": 7}
 
 
 def tiled_twin(cuda_device):
-    twin = CudaDevice(cuda_device.runtime)
-    twin.levels.use_resident = False
-    return twin
+    return CudaDevice(cuda_device.runtime, use_resident=False)
 
 
 def assert_matches_opencv(device, golden):
@@ -48,33 +46,47 @@ def test_real_golden_pairs(real_device, shared_data):
         assert_matches_opencv(tiled_twin(real_device), golden)
 
 
-@pytest.mark.parametrize(("truth", "most_px"), [("middlebury", 0.3905), ("sintel_half", 2.665)])  # 0.390 and 2.66
-def test_default_preset_against_ground_truth(real_device, shared_data, truth, most_px):
+@pytest.mark.parametrize(
+    ("preset", "truth", "most_px"),
+    [
+        ("track", "middlebury", 0.39),
+        ("track", "sintel_half", 2.70),
+        ("deep", "middlebury", 0.3905),  # 0.390
+        ("deep", "sintel_half", 2.665),  # 2.66
+    ],
+)
+def test_against_ground_truth(real_device, shared_data, preset, truth, most_px):
     pairs = cases(shared_data / f"{truth}.npz").values()
-    assert np.mean([end_point_error(flow_on(real_device, c["frames"])[0], c["flow"]) for c in pairs]) <= most_px
+    errors = [end_point_error(flow_on(real_device, case["frames"], preset=preset)[0], case["flow"]) for case in pairs]
+    assert np.mean(errors) <= most_px
 
 
 @pytest.mark.parametrize("dx", [20, 40, 60])
-def test_default_preset_follows_pans(real_device, shared_data, dx):
+@pytest.mark.parametrize("preset", ["track", "deep"])
+def test_pans_are_followed(real_device, shared_data, preset, dx):
     errors, dy = [], dx // 2
     for path in sorted((shared_data / "clips").iterdir()):
         view = cv2.resize(cv2.cvtColor(cv2.VideoCapture(str(path)).read()[1], cv2.COLOR_BGR2GRAY), (440, 330))
-        flow = flow_on(real_device, np.stack([view[70:326, 100:440], view[70 - dy : 326 - dy, 100 - dx : 440 - dx]]))[0]
+        frames = np.stack([view[70:326, 100:440], view[70 - dy : 326 - dy, 100 - dx : 440 - dx]])
+        flow = flow_on(real_device, frames, preset=preset)[0]
         errors.append(np.hypot(flow[0] - dx, flow[1] - dy)[: 256 - dy, : 340 - dx].mean())
     assert np.median(errors) < 0.3
 
 
-def test_known_shift(device):
-    flow = flow_on(device, panning(2, 45, 67, dx=3, dy=-2))[0]
+@pytest.mark.parametrize("preset", ["track", "deep"])
+def test_known_shift(device, preset):
+    flow = flow_on(device, panning(2, 45, 67, dx=3, dy=-2), preset=preset)[0]
     assert np.hypot(flow[0] - 3, flow[1] + 2)[6:-6, 6:-6].mean() < 0.05
 
 
+@pytest.mark.parametrize("preset", ["track", "deep"])
 @given(height=st.integers(16, 110), width=st.integers(16, 140), seed=st.integers(0, 99))
-def test_both_kernels_give_the_same_bits_and_agree_with_the_cpu(cuda_device, height, width, seed):
+def test_both_kernels_give_the_same_bits_and_agree_with_the_cpu(cuda_device, preset, height, width, seed):
     frames = panning(3, height, width, dx=1, dy=-1, seed=seed)
-    flow = flow_on(cuda_device, frames, **QUICK)
-    np.testing.assert_array_equal(flow, flow_on(tiled_twin(cuda_device), frames, **QUICK))
-    assert np.abs(flow - flow_on(get_device("cpu"), frames, **QUICK)).mean() < 1e-3  # they round differently
+    options = {"preset": preset, **QUICK}
+    flow = flow_on(cuda_device, frames, **options)
+    np.testing.assert_array_equal(flow, flow_on(tiled_twin(cuda_device), frames, **options))
+    assert np.abs(flow - flow_on(get_device("cpu"), frames, **options)).mean() < 1e-3  # they round differently
 
 
 @pytest.mark.parametrize(
@@ -91,7 +103,7 @@ def test_launch_shape_follows_the_device(limits, kernel):
     np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, **QUICK))
 
 
-@pytest.mark.parametrize("preset", ["deep", "denseflow"])
+@pytest.mark.parametrize("preset", PRESETS)
 def test_blocks_that_never_run_together_end_in_the_tiled_kernel(preset):
     starved, frames = open_device("emulated", resident=1), panning(2, 90, 100)
     starved.levels.patience = 50
@@ -108,7 +120,7 @@ def test_a_real_gpu_gives_up_waiting_too():
         np.testing.assert_array_equal(flow_on(impatient, frames), flow_on(healthy, frames))
 
 
-@pytest.mark.parametrize("preset", ["deep", "denseflow"])
+@pytest.mark.parametrize("preset", PRESETS)
 def test_bits_do_not_depend_on_batch_or_memory_order(device, preset):
     frames = np.concatenate([panning(3, 24, 37), panning(2, 24, 37, dx=-2, seed=1)])
     together = flow_on(device, frames, preset=preset, iterations=20)
@@ -125,7 +137,7 @@ def test_bits_do_not_depend_on_threads_or_free_memory(monkeypatch):
     np.testing.assert_array_equal(flow_on(cramped, frames, stride=3), expected)
 
 
-@pytest.mark.parametrize("preset", ["deep", "denseflow"])
+@pytest.mark.parametrize("preset", PRESETS)
 def test_cuts_fades_and_flat_frames_give_bounded_flow(device, preset):
     scene, black = texture(32, 40), np.zeros((32, 40), np.uint8)
     frames = np.stack([black, black, scene // 50, scene, texture(32, 40, seed=1), black + 255, black + 255])
@@ -135,9 +147,10 @@ def test_cuts_fades_and_flat_frames_give_bounded_flow(device, preset):
 
 
 @pytest.mark.parametrize(("height", "width"), [(16, 16), (16, 4096), (3000, 17), (2160, 3840)])
-def test_extreme_sizes(real_device, height, width):
-    flow = flow_on(real_device, panning(2, height, width))[0]
-    assert np.median(np.hypot(flow[0] - 1, flow[1])) < 0.1
+@pytest.mark.parametrize(("preset", "stride"), [("track", 1), ("track", 2), ("deep", 1)])
+def test_extreme_sizes(real_device, preset, stride, height, width):
+    flow = flow_on(real_device, panning(stride + 1, height, width), stride, preset=preset)[0]
+    assert np.median(np.hypot(flow[0] - stride, flow[1])) < 0.1
 
 
 def test_rgb_is_converted_as_opencv_does(device):
@@ -166,6 +179,10 @@ def test_arrays_stay_where_they_are():
         (np.broadcast_to(np.uint8(0), (3, 5000, 5000)), {}, "limit of 4K"),
         (np.zeros((3, 32, 32), np.uint8), {"stride": 3}, "at least 4 frames"),
         (np.zeros((3, 32, 32), np.uint8), {"stride": 0}, "stride is 0"),
+        (np.zeros((3, 32, 32), np.uint8), {"stride": -3}, "at least 4 frames"),
+        (np.zeros((3, 32, 32), np.uint8), {"theta": [0.3, 0]}, "theta is 0"),
+        (np.zeros((3, 32, 32), np.uint8), {"blur": 2}, "blur is 2"),
+        (np.zeros((3, 32, 32), np.uint8), {"blur": 0.5, "preset": "deep"}, "no parameter 'blur'"),
         (np.zeros((3, 32, 32), np.uint8), {"warp": 2}, "no parameter 'warp'"),
         (np.zeros((3, 32, 32), np.uint8), {"warps": 0}, "warps is 0"),
         (np.zeros((3, 32, 32), np.uint8), {"epsilon": float("nan")}, "epsilon is nan"),

@@ -14,7 +14,7 @@ _RESOURCES = {"decode": "one core", "write": "one writer, synced", "read back": 
 @click.option("--stride", "strides", type=shared.STRIDES, help="[default: 1]")
 @click.option("--gamma", type=shared.NUMBER, help="[default: 1]")
 @click.option("--method", help="[default: tvl1]")
-@click.option("--preset", help="deep or denseflow.  [default: deep]")
+@click.option("--preset", help="track, deep or denseflow.  [default: track]")
 @click.option("--size", type=shared.SIZE, help="[default: 340x256]")
 @click.option("--short-side", type=int, metavar="N")
 @click.option("--codec", help="exact or jpeg.  [default: exact]")

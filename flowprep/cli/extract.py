@@ -15,7 +15,9 @@ from flowprep.cli import options as shared
 @click.option(
     "--method", "methods", type=shared.NAMES, help="tvl1 (default), ldof, deepflow, epicflow, farneback, dis."
 )
-@click.option("--preset", type=click.Choice(["deep", "denseflow"], case_sensitive=False), help="[default: deep]")
+@click.option(
+    "--preset", type=click.Choice(["track", "deep", "denseflow"], case_sensitive=False), help="[default: track]"
+)
 @click.option("--set", "overrides", type=shared.SETTING, multiple=True, help="A method's parameter: tvl1.warps=5.")
 @click.option("--size", type=shared.SIZE, help="Resize frames to exactly this.")
 @click.option("--short-side", type=int, metavar="N", help="Resize frames to this short side.")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,26 +11,9 @@ from flowprep.errors import FlowprepError
 Array: TypeAlias = Any  # a C-ordered array of the device's array module: NumPy's or CuPy's
 Part = TypeVar("Part")
 
-BORDER = 4  # replicated pixels around each pyramid image; kernels/sample.cuh has the same constant
-
 
 class NoCudaError(FlowprepError):
     """CUDA cannot be used here. The message says why, and what to install."""
-
-
-class Level(NamedTuple):
-    """The work on one TV-L1 pyramid level."""
-
-    width: int
-    height: int
-    warps: int
-    iterations: int
-    mask_outside: bool
-    lambda_theta: float
-    theta: float
-    tau_over_theta: float
-    tolerance: float  # ε² × area; 0 turns the stop test off
-    zoom: float  # what the coarser level's flow is multiplied by
 
 
 class Device(ABC):
@@ -47,18 +30,7 @@ class Device(ABC):
 
         Both get the same arguments. CUDA sees arrays as pointers, ints and bools as int, and floats as float.
         It starts at least `items[0]` threads in blocks of `block`, times `items[1:]` along grid y and z.
-        """
-
-    @abstractmethod
-    def solve_level(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
-        """Solve one TV-L1 level. Call it inside `in_parallel`.
-
-        Parameters
-        ----------
-        images : (slots, height + 2 BORDER, width + 2 BORDER) float32
-        pairs : (N, 2) int32, slots of the first and second frame
-        coarse : (N, 2, h, w) float32, the coarser level's flow; h = w = 0 starts from zero
-        flow : (N, 2, height, width) float32, written
+        Only "tvl1.solve_level" chooses its own launches: see `Level`.
         """
 
     @abstractmethod

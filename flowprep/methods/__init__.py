@@ -17,7 +17,7 @@ METHODS = {
     "farneback": "flowprep.methods.opencv:Farneback",
     "dis": "flowprep.methods.opencv:Dis",
 }
-PRESETS = ("deep", "denseflow")
+PRESETS = ("track", "deep", "denseflow")
 
 
 class MethodSpec(NamedTuple):
@@ -53,3 +53,8 @@ def method_spec(name: str, preset: str | None = None, overrides: Mapping[str, An
         if key not in known:
             raise FlowprepError(f"{name} has no parameter {key!r}; it has {', '.join(known)}")
     return MethodSpec(name, dataclasses.replace(params, **changes))
+
+
+def recorded_spec(name: str, record: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> MethodSpec:
+    """A method as a store or a run folder records it. Its values stand even if the preset has been retuned since."""
+    return method_spec(name, record["preset"], {**record["params"], **(overrides or {})})

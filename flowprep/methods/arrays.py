@@ -13,31 +13,35 @@ from flowprep.methods.stream import FlowStream
 
 
 def optical_flow(
-    frames: Any, stride: int = 1, *, method: str = "tvl1", preset: str = "deep", device: str = "auto", **overrides: Any
+    frames: Any, stride: int = 1, *, method: str = "tvl1", preset: str = "track", device: str = "auto", **overrides: Any
 ) -> Any:
     """Flow from each frame t to frame t + `stride`.
 
     Parameters
     ----------
     frames : (T, H, W) grey or (T, H, W, 3) RGB, uint8. A CuPy array or CUDA tensor is solved on its GPU.
+    stride : a negative one gives backward flow, in which field t goes from frame t + |stride| to frame t
     method : tvl1, ldof, deepflow, epicflow, farneback or dis
-    preset : deep or denseflow
+    preset : track, which follows motion through the frames in between; deep or denseflow, which use two frames
     device : auto, cpu or cuda
     overrides : parameters of the method, such as ``warps=5``
 
     Returns
     -------
-    (T - stride, 2, H, W) float32, of the same kind and in the same place as `frames`: (u, v) in pixels,
+    (T - |stride|, 2, H, W) float32, of the same kind and in the same place as `frames`: (u, v) in pixels,
     rightwards and downwards, limited to ± the frame's width and height.
     """
-    spec, stride = method_spec(method, preset, overrides), whole_number("stride", stride, 1, MAX_STRIDE)
+    spec = method_spec(method, preset, overrides)
+    stride = whole_number("stride", stride, -MAX_STRIDE, MAX_STRIDE)
+    if stride == 0:
+        raise FlowprepError("stride is 0; use 1 or more, or a negative one for backward flow")
     with adopt(frames, device) as (chosen, array, give_back):
         if array.dtype != np.uint8 or not (array.ndim == 3 or array.shape[3:] == (3,)):
             raise FlowprepError(
                 f"frames are {array.dtype} of shape {array.shape}; give uint8 of shape (T, H, W) or (T, H, W, 3)"
             )
-        if len(array) <= stride:
-            raise FlowprepError(f"stride {stride} needs at least {stride + 1} frames, and there are {len(array)}")
+        if len(array) <= abs(stride):
+            raise FlowprepError(f"stride {stride} needs at least {abs(stride) + 1} frames, and there are {len(array)}")
         check_flow_size(array.shape[2], array.shape[1])
         return give_back(solve_frames(chosen, spec, array, stride))
 

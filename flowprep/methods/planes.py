@@ -48,6 +48,16 @@ def for_frames(device: Device, frames: Array, slots: np.ndarray, work: Callable[
     device.in_parallel(in_chunks, device.split(len(slots), pixels))
 
 
+def resize_flow(device: Device, flow: Array, width: int, height: int) -> Array:
+    """(N, 2, h, w) flow at another size and in its pixels, sampled bilinearly."""
+    count, _, old_height, old_width = flow.shape
+    out = device.xp.empty((count, 2, height, width), np.float32)
+    source, target = (flow, old_width, old_height, old_width), (out, width, height, width)
+    every_field = device.xp.arange(count, dtype=np.int32)
+    device.run("planes.resize", *source, *target, every_field, 2, True, items=(width * height, count))
+    return out
+
+
 def to_planes(frames: Array) -> Array:
     """(N, H, W, 3) uint8 -> (N, 3, H, W) float32."""
     return frames.transpose(0, 3, 1, 2).astype(np.float32, order="C")

@@ -9,7 +9,7 @@ from typing import Any
 from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, MAX_STRIDE, positive_number, whole_number
-from flowprep.methods import MethodSpec, method_class, method_spec
+from flowprep.methods import MethodSpec, method_class, method_spec, recorded_spec
 from flowprep.store.codecs import DEFAULT_PRECISION_PX, FLOW_CODECS
 from flowprep.store.records import RGB_STACK, StackKey
 from flowprep.store.settings import Settings
@@ -95,8 +95,7 @@ class Request:
             return {"preset": preset or next(iter(presets)), "params": _as_json(method_spec(name, preset, overrides))}
         if preset not in (None, stored["preset"]):
             raise _contradiction(f"{name} preset", stored["preset"], preset)
-        # The stored values stand even if the preset has been retuned since.
-        for key, value in _as_json(method_spec(name, None, stored["params"] | overrides)).items():
+        for key, value in _as_json(recorded_spec(name, stored, overrides)).items():
             if key in overrides and value != stored["params"].get(key):
                 raise _contradiction(f"{name}.{key}", stored["params"].get(key), value)
         return stored
@@ -114,7 +113,7 @@ class Request:
 
 
 def method_specs(settings: Settings) -> dict[str, MethodSpec]:
-    return {name: method_spec(name, None, method["params"]) for name, method in settings.methods.items()}
+    return {name: recorded_spec(name, record) for name, record in settings.methods.items()}
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from flowprep import __version__
 from flowprep.errors import FlowprepError
-from flowprep.methods import MethodSpec, method_spec
+from flowprep.methods import MethodSpec, recorded_spec
 from flowprep.store import Store
 from flowprep.store.files import PARTIAL_SUFFIX, read_json, write_file, write_json
 from flowprep.train.cache import load_arrays, save_arrays
@@ -48,7 +48,7 @@ class Run:
 
     def method(self, name: str) -> MethodSpec:
         """The flow method `name`, as the training store ran it."""
-        return method_spec(name, None, self.methods[name]["params"])
+        return recorded_spec(name, self.methods[name])
 
     def save_arrays(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         save_arrays(self.path / f"{name}.safetensors", arrays)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from flowprep.devices.base import Array, Device, Level, Part, slices
+from flowprep.devices.base import Array, Device, Part, slices
 from flowprep.devices.hardware import count_cores
 
 _CACHED_PIXELS = 1 << 17  # a part this large stays in the processor's cache from one step to the next
@@ -34,9 +34,6 @@ class CpuDevice(Device):
         self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
     ) -> None:
         _twin(kernel)(*(np.float32(arg) if isinstance(arg, float) else arg for arg in args))
-
-    def solve_level(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
-        _twin("tvl1.solve_level")(*level[2:], images, pairs, coarse, flow)
 
     def split(self, count: int, pixels: int) -> list[slice]:
         return slices(count, max(1, min(_CACHED_PIXELS // pixels, count // self.threads)))

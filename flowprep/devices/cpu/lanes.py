@@ -165,6 +165,20 @@ load, load_half = _loader(_FULL), _loader(_HALF)  # 16 or 8 float32 or uint8 ele
 
 
 @intrinsic
+def load_within(_: Any, array: Any, offset: Any) -> Any:
+    """Like `load` of float32, but lanes that lie outside the array are not read, and are 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source, vector = context.make_array(array)(context, builder, args[0]), context.get_value_type(_FULL)
+        first, count = (_repeat(builder, builder.trunc(each, _INT), LANES) for each in (args[1], source.nitems))
+        inside = builder.icmp_unsigned("<", builder.add(first, _ints(range(LANES))), count)  # negative is huge
+        address = builder.bitcast(builder.gep(source.data, [args[1]]), vector.as_pointer())
+        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", vector, address, _INT(4), inside, vector(None))
+
+    return _FULL(array, types.intp), generate
+
+
+@intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Write the lanes. Into an integer array they are truncated, and must be within its range."""
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import BORDER
 from flowprep.devices.cpu.jit import inline, jit
 from flowprep.devices.cpu.lanes import (
     LANES,
@@ -29,7 +28,9 @@ from flowprep.devices.cpu.lanes import (
     store,
     total,
 )
+from flowprep.devices.cpu.median import median_row
 from flowprep.devices.cpu.pyramid import resample_row, sample_positions
+from flowprep.devices.level import BORDER, Level
 
 # A row is a run of cells; a cell holds one vector of each plane, at these offsets.
 U, V, PUX, PUY, PVX, PVY, GX, GY, RHO, INVERSE, CELL = range(0, 11 * LANES, LANES)
@@ -61,19 +62,17 @@ def _weigh(w0: Any, w1: Any, w2: Any, w3: Any, a: Any, b: Any, c: Any, d: Any) -
 
 
 @jit
-def _linearise(state: np.ndarray, first: np.ndarray, second: np.ndarray, gain: np.float32, mask_outside: bool) -> None:
+def _linearise(state: np.ndarray, first: np.ndarray, second: np.ndarray, level: Level) -> None:
     """Warp `second` by the flow, and write the data term times `gain`.
 
     Interpolating central differences equals differencing interpolated values, so no gradient image is kept.
     """
     pitch = first.shape[1]
     height, width = first.shape[0] - 2 * BORDER, pitch - 2 * BORDER
-    cells = -(-width // LANES)
+    cells, gain = -(-width // LANES), np.float32(2 * level.lambda_theta)
     weights, corners = np.empty(4 * LANES, np.float32), np.empty(LANES, np.int32)
-    columns, row = np.empty(LANES * LANES, np.float32), np.zeros(cells * LANES, np.float32)
+    columns = np.empty(LANES * LANES, np.float32)
     for y in range(height):
-        for x in range(width):
-            row[x] = first[y + BORDER, x + BORDER]
         for cell in range(cells):
             at = ((y + 1) * (cells + 1) + cell) * CELL
             u, v = load(state, at + U), load(state, at + V)
@@ -96,13 +95,17 @@ def _linearise(state: np.ndarray, first: np.ndarray, second: np.ndarray, gain: n
             value = _weigh(x0, x1, x2, x3, c[1], c[2], c[3], c[4])
             dx = _weigh(x0, x1, x2, x3, c[2] - c[0], c[3] - c[1], c[4] - c[2], c[5] - c[3]) * 0.5
             dy = _weigh(x0, x1, x2, x3, c[9], c[10], c[11], c[12]) * 0.5
+            pixel = (y + BORDER) * pitch + BORDER + cell * LANES  # past the row's end lie other pixels, with no gain
+            if level.mean_gradient:
+                dx = fma(0.25, load(first, pixel + 1) - load(first, pixel - 1), dx * 0.5)
+                dy = fma(0.25, load(first, pixel + pitch) - load(first, pixel - pitch), dy * 0.5)
             k = if_less(xs, width, gain, 0)
-            if mask_outside:
+            if level.mask_outside:
                 k = if_less(to_x, -0.5, 0, if_less(width - 0.5, to_x, 0, k))
                 k = if_less(to_y, -0.5, 0, if_less(height - 0.5, to_y, 0, k))
             gx, gy = k * dx, k * dy
             store(state, at + GX, gx), store(state, at + GY, gy)
-            store(state, at + RHO, k * fma(-dy, v, fma(-dx, u, value - load(row, cell * LANES))))
+            store(state, at + RHO, k * fma(-dy, v, fma(-dx, u, value - load(first, pixel))))
             store(state, at + INVERSE, -1 / fma(gx, gx, fma(gy, gy, TINY)))
 
 
@@ -163,12 +166,14 @@ def _iterate(state: np.ndarray, width: int, height: int, count: int, theta: np.f
 
 
 @jit
-def _start(state: np.ndarray, coarse: np.ndarray, width: int, height: int, zoom: np.float32) -> None:
+def _start(state: np.ndarray, coarse: np.ndarray, level: Level) -> None:
     """Zero the duals, and enlarge the coarser level's flow."""
+    width, height = level.width, level.height
     cells = -(-width // LANES)
     _, h, w = coarse.shape
-    columns = sample_positions(width, np.float32(w) / np.float32(width), max(w, 1))
-    rows, weights = sample_positions(height, np.float32(h) / np.float32(height), max(h, 1))
+    columns = sample_positions(width, np.float32(w) / np.float32(width), max(w, 1), level.centred)
+    rows, weights = sample_positions(height, np.float32(h) / np.float32(height), max(h, 1), level.centred)
+    zooms = (width / max(w, 1), height / max(h, 1)) if level.centred else (level.zoom, level.zoom)
     source, blend, row = coarse.ravel(), np.empty(w + 1, np.float32), np.zeros(cells * LANES, np.float32)
     state[: (cells + 1) * CELL] = 0
     for y in range(height):
@@ -179,7 +184,7 @@ def _start(state: np.ndarray, coarse: np.ndarray, width: int, height: int, zoom:
                 resample_row(source, upper, lower, w, weights[y], columns, blend, row)
             for cell in range(cells):
                 at = start + cell * CELL
-                store(state, at + component * V, load(row, cell * LANES) * zoom)
+                store(state, at + component * V, load(row, cell * LANES) * zooms[component])
                 store(state, at + PUX + 2 * component * LANES, splat(0))
                 store(state, at + PUY + 2 * component * LANES, splat(0))
             store(state, start + cells * CELL + component * V, splat(0))
@@ -199,39 +204,50 @@ def _finish(state: np.ndarray, flow: np.ndarray) -> None:
 
 
 @jit
-def solve_level(
-    warps: int,
-    iterations: int,
-    mask_outside: bool,
-    lambda_theta: float,
-    theta: float,
-    tau_over_theta: float,
-    tolerance: float,
-    zoom: float,
-    images: np.ndarray,
-    pairs: np.ndarray,
-    coarse: np.ndarray,
-    flow: np.ndarray,
-) -> None:
-    _, _, height, width = flow.shape
-    memory = np.empty((height + 1) * (-(-width // LANES) + 1) * CELL + LANES, np.float32)
+def _finish_with_median(state: np.ndarray, flow: np.ndarray) -> None:
+    _, height, width = flow.shape
+    cells = -(-width // LANES)
+    row_size = (cells + 1) * CELL
+    scratch, medians = np.zeros((3, cells * LANES + 2), np.float32), np.empty(cells * LANES, np.float32)
+    for y in range(height):
+        for component in range(2):
+            here = (y + 1) * row_size + component * V
+            above, below = here - row_size * (y > 0), here + row_size * (y < height - 1)
+            median_row(state, above, here, below, CELL, width, scratch, medians)
+            out = flow[component, y]
+            for x in range(width):
+                out[x] = medians[x]
+
+
+@jit
+def _run_warp(state: np.ndarray, level: Level) -> None:
+    """Iterate until the warp's count is reached, or the stop test ends it."""
+    theta, tau_over_theta, tolerance = np.float32(level.theta), np.float32(level.tau_over_theta), level.tolerance
+    done, budget = 0, 0.0
+    while done < level.iterations:
+        count, measured = 0, False
+        while count < min(DEPTH, level.iterations - done) and not measured:
+            measured = tolerance > 0 and (done + count) % 2 == 1 and budget < tolerance
+            budget -= tolerance
+            count += 1
+        change = _iterate(state, level.width, level.height, count, theta, tau_over_theta)
+        done += count
+        if measured:
+            budget = change
+            if change <= tolerance:
+                break
+
+
+@jit
+def solve_level(level: Level, images: np.ndarray, pairs: np.ndarray, coarse: np.ndarray, flow: np.ndarray) -> None:
+    memory = np.empty((level.height + 1) * (-(-level.width // LANES) + 1) * CELL + LANES, np.float32)
     state = memory[(64 - np.intp(memory.ctypes.data) % 64) // 4 :]  # vectors then lie on cache lines
     for pair in range(len(pairs)):
-        _start(state, coarse[pair], width, height, np.float32(zoom))
-        for _ in range(warps):
-            first, second = images[pairs[pair, 0]], images[pairs[pair, 1]]
-            _linearise(state, first, second, np.float32(2 * lambda_theta), mask_outside)
-            done, budget = 0, 0.0
-            while done < iterations:
-                count, measured = 0, False
-                while count < min(DEPTH, iterations - done) and not measured:
-                    measured = tolerance > 0 and (done + count) % 2 == 1 and budget < tolerance
-                    budget -= tolerance
-                    count += 1
-                change = _iterate(state, width, height, count, np.float32(theta), np.float32(tau_over_theta))
-                done += count
-                if measured:
-                    budget = change
-                    if change <= tolerance:
-                        break
-        _finish(state, flow[pair])
+        _start(state, coarse[pair], level)
+        for _ in range(level.warps):
+            _linearise(state, images[pairs[pair, 0]], images[pairs[pair, 1]], level)
+            _run_warp(state, level)
+        if level.median:
+            _finish_with_median(state, flow[pair])
+        else:
+            _finish(state, flow[pair])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import Array, Device, Level, Part
+from flowprep.devices.base import Array, Device, Part
 from flowprep.devices.cuda import runtime as runtimes
 from flowprep.devices.cuda.tvl1 import LevelSolver
 
@@ -25,21 +25,21 @@ def _device_of(runtime: runtimes.Runtime) -> "CudaDevice":
 class CudaDevice(Device):
     kind = "cuda"
 
-    def __init__(self, runtime: runtimes.Runtime) -> None:
+    def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:
         self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
         self.batch_pixels = runtime.limits.processors * 400_000
-        self.levels = LevelSolver(runtime)
+        self.levels = LevelSolver(runtime, use_resident)
 
     def run(
         self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
     ) -> None:
+        if kernel == "tvl1.solve_level":
+            self.levels.solve(*args)
+            return
         threads, *rest = items if isinstance(items, tuple) else (items,)
         if threads and all(rest):
             grid = (-(-threads // block), *rest)
             self.runtime.launch(kernel, grid, block, [_argument(kernel, arg) for arg in args], shared_bytes)
-
-    def solve_level(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
-        self.levels.solve(level, images, pairs, coarse, flow)
 
     def split(self, count: int, pixels: int) -> list[slice]:
         return [slice(0, count)]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowprep.devices.base import Array, Level, slices
+from flowprep.devices.base import Array, slices
 from flowprep.devices.cuda.runtime import Runtime
+from flowprep.devices.level import Level
 
 ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
 _MOST_THREADS = 512
@@ -15,7 +16,7 @@ _TILE_LANES = _TILE_GROUPS = 16
 _TILED_SCRATCH_BYTES = 1 << 30
 _FIXED, _CONVERGING = "tvl1_resident.fixed_level", "tvl1_resident.converging_level"
 _LEVEL = np.dtype(
-    [(name, "f4" if kind is float else "i4") for name, kind in Level.__annotations__.items()]
+    [(name, {int: "i4", bool: "?", float: "f4"}[kind]) for name, kind in Level.__annotations__.items()]
     + [(name, "i4") for name in ("coarse_width", "coarse_height", "lanes", "groups")]
     + [("coarse_per_x", "f4"), ("coarse_per_y", "f4")]
 )
@@ -46,13 +47,24 @@ def _describe(level: Level, coarse: Array, lanes: int, groups: int) -> Any:
 class LevelSolver:
     patience = 1 << 21  # polls of global memory that one wait may take: about a second
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, use_resident: bool) -> None:
         self.runtime, self.xp = runtime, runtime.xp
-        self.use_resident = True
+        self.use_resident = use_resident
         self.choose_bands = cache(self._choose_bands)
         self._local = threading.local()
 
     def solve(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
+        if not level.median:
+            self._run_warps(level, images, pairs, coarse, flow)
+            return
+        unfiltered = self.xp.empty_like(flow)
+        self._run_warps(level, images, pairs, coarse, unfiltered)
+        grid = (-(-level.width * level.height // 256), 2 * len(pairs))
+        self.runtime.launch(
+            "median.median", grid, 256, (unfiltered, flow, np.int32(level.width), np.int32(level.height)), 0
+        )
+
+    def _run_warps(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
         bands = self.choose_bands(level.width, level.height) if self.use_resident else None
         if bands:
             self._solve_resident(level, bands, images, pairs, coarse, flow)
