@@ -19,6 +19,20 @@ class RunAbortedError(FlowprepError):
     """A run that had started cannot go on. What it stored stays stored. The command line exits with 1."""
 
 
+class FaultyGpuError(RunAbortedError):
+    """A GPU got a known answer wrong. A worker adds where it is, so that the run can go on without it."""
+
+    worker: str = ""  # its Dask address
+    gpu: str | None = None  # its CUDA_VISIBLE_DEVICES, if flowprep started it
+
+
+class NoGpuLeftError(RunAbortedError):
+    """Every GPU has been dropped."""
+
+    def __init__(self, last_fault: str = "every GPU of this node failed flowprep's check") -> None:
+        super().__init__(f"{last_fault}. No GPU is left; try another card or driver, or --device cpu")
+
+
 class VideoError(FlowprepError):
     """One video cannot be processed. A run records it and goes on."""
 

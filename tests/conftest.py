@@ -1,4 +1,6 @@
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """What the tests' GPUs have proved must not count for the user's."""
+    cache = tempfile.TemporaryDirectory(prefix="flowprep-cache-")
+    os.environ["XDG_CACHE_HOME"] = cache.name
+    config.add_cleanup(cache.cleanup)
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +55,12 @@ def cuda_device(request):
 def real_device(request):
     """For inputs too large for the emulator."""
     return open_device(request.param)
+
+
+@pytest.fixture
+def nine_gpus(tmp_path, monkeypatch):
+    rows = "".join(f"{index}, GPU-{index}abc-def, 3000, 580.1, 9.0, Default, Pretend GPU\n" for index in range(9))
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

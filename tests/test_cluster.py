@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -17,8 +18,8 @@ import pytest
 
 import flowprep
 from flowprep.devices.hardware import choose_gpus
-from flowprep.errors import FlowprepError
-from flowprep.pipeline import seats
+from flowprep.errors import FlowprepError, NoGpuLeftError
+from flowprep.pipeline import cluster, seats, supervisor
 from flowprep.store import maintenance
 from tests import worker_faults
 from tests.conftest import open_device
@@ -163,15 +164,6 @@ def test_a_client_of_ones_own(videos, undisturbed, tmp_path):
     assert (report.done, report.dropped_strides) == (6, {5: 1}) and contents(tmp_path) == undisturbed
 
 
-@pytest.fixture
-def nine_gpus(tmp_path, monkeypatch):
-    rows = "".join(f"{index}, GPU-{index}abc-def, 3000, 580.1, 9.0, Default, Pretend GPU\n" for index in range(9))
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-
 @pytest.mark.parametrize("spelling", ["{}", "GPU-{}abc-def"])
 def test_eight_emulated_gpus_each_get_a_worker_and_work(nine_gpus, tmp_path, spelling):
     open_device("emulated")
@@ -187,6 +179,58 @@ def test_eight_emulated_gpus_each_get_a_worker_and_work(nine_gpus, tmp_path, spe
     assert sorted(name.split("_")[0] for name in os.listdir(tmp_path / "log")) == sorted(tokens)
     stored = flowprep.open_store(tmp_path / "out")["9.mkv"].flow()[:]
     assert np.abs(stored - flowprep.optical_flow(frames, device="cpu")).max() < 0.04  # half a step, and rounding
+
+
+@pytest.fixture
+def two_gpus(nine_gpus, tmp_path):
+    """The environment of a run on two emulated GPUs, of which those in BROKEN_GPUS miscalculate."""
+    open_device("emulated")
+    return FAULTY | {
+        "PATH": os.environ["PATH"],
+        "CUDA_VISIBLE_DEVICES": "3,5",
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_gpu_that_fails_its_check_is_dropped(two_gpus, tmp_path, count):
+    frames = panning(4, 16, 20)
+    for number in range(count):
+        write_lossless(tmp_path / f"in/{number}.mkv", frames)
+    result = run_cli("extract", tmp_path / "in", "-o", tmp_path / "out", env=two_gpus | {"BROKEN_GPUS": "3"})
+    assert result.returncode == 0 and f"{count} done" in result.stdout, result.stderr
+    assert all(text.count("failed flowprep's check") == 1 for text in (result.stderr, result.stdout))
+    assert "Note: emulated GPU 3 (3 on " in result.stdout
+    store, expected = flowprep.open_store(tmp_path / "out"), flowprep.optical_flow(frames, device="cpu")
+    assert all(np.abs(store[key].flow()[:] - expected).max() < 0.04 for key in store.videos)
+
+
+def test_a_run_stops_when_no_gpu_is_left(two_gpus, videos, tmp_path):
+    result = run_cli("extract", videos, "-o", tmp_path / "out", env=two_gpus | {"BROKEN_GPUS": "3,5"})
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "misses a known motion" in result.stderr and "No GPU is left" in result.stderr.splitlines()[-1]
+    assert not list(tmp_path.glob("out/shards/*"))
+
+
+@pytest.mark.parametrize("broken", ["3", "3,5"])
+def test_a_node_of_a_cluster_drops_its_failing_gpus(two_gpus, tmp_path, monkeypatch, broken):
+    from distributed import Client
+
+    monkeypatch.setattr(cluster, "_JOIN_SECONDS", 0)
+    for number in range(6):
+        write_lossless(tmp_path / f"in/{number}.mkv", panning(3, 16, 20))
+    for name, value in (two_gpus | {"BROKEN_GPUS": broken}).items():
+        monkeypatch.setenv(name, value)
+    with ThreadPoolExecutor() as pool, Client(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
+        node = pool.submit(supervisor.serve, client.scheduler.address, seats.choose_seats("cuda"))
+        client.wait_for_workers(2, timeout=120)
+        if broken == "3":
+            report = flowprep.extract(tmp_path / "in", tmp_path / "out", client=client)
+            assert report.done == 6 and len(report.notes) == len(client.nthreads()) == 1
+        else:
+            with pytest.raises(NoGpuLeftError, match="misses a known motion"):
+                flowprep.extract(tmp_path / "in", tmp_path / "out", client=client)
+            assert isinstance(node.exception(60), NoGpuLeftError)
 
 
 def test_gpus_count_within_the_inherited_list(nine_gpus, monkeypatch):

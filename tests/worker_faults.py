@@ -29,9 +29,12 @@ def misbehaving(function):
 def dask_setup(worker):
     prefetch.decode, probe.probe = misbehaving(prefetch.decode), misbehaving(probe.probe)
     writer.MOST_SHARD_SECONDS = 0.05  # so that a kill finds stacks half stored
-    if "GPU_LOG" in os.environ:
-        emulated, run_jobs = EmulatedRuntime(), task.run_jobs
+    if "GPU_LOG" in os.environ or "BROKEN_GPUS" in os.environ:
+        is_broken = os.environ["CUDA_VISIBLE_DEVICES"] in os.environ.get("BROKEN_GPUS", "").split(",")
+        emulated = EmulatedRuntime(broken="median.median" if is_broken else None)
         runtime.open_runtime = lambda: emulated
+    if "GPU_LOG" in os.environ:
+        run_jobs = task.run_jobs
 
         def logged(*arguments):
             Path(os.environ["GPU_LOG"], f"{os.environ['CUDA_VISIBLE_DEVICES']}_{os.getpid()}").touch()

@@ -11,11 +11,12 @@ from flowprep.denseflow.markers import is_done
 from flowprep.denseflow.options import METHOD_OF, Options
 from flowprep.denseflow.sink import open_file_sink
 from flowprep.devices import get_device
-from flowprep.devices.hardware import count_cores
-from flowprep.errors import FlowprepError, RunAbortedError
+from flowprep.devices.hardware import count_cores, visible_gpus
+from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.methods import method_spec
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.extraction import Report
+from flowprep.pipeline.gpu_check import prove
 from flowprep.pipeline.jobs import Job, Outcome, Recipe
 from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.store.records import RGB_STACK, StackKey
@@ -62,7 +63,13 @@ def _compute(jobs: list[Job], recipe: Recipe, where: Where, observer: Observer, 
     if len(jobs) == 1 and where.gpus is None:  # scripts call denseflow once a video, so no cluster is started for one
         device = get_device(where.device)
         observer.message(f"Devices: {device.description}")
-        return run_jobs(jobs, recipe, device, count_cores())
+        try:
+            prove(device, recipe.methods)
+            return run_jobs(jobs, recipe, device, count_cores())
+        except FaultyGpuError as fault:
+            if len(visible_gpus()) < 2:
+                raise NoGpuLeftError(str(fault)) from None
+            # The cluster below drops this GPU, and goes on with the others.
     with plan_run(jobs, recipe, where, observer) as run:
         return run.execute(alive=alive)
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import queue
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flowprep.errors import FlowprepError, RunAbortedError
+from flowprep.errors import FaultyGpuError, FlowprepError, RunAbortedError
 from flowprep.pipeline.seats import Seat
 from flowprep.pipeline.supervisor import Supervisor, scheduler_argument
 from flowprep.pipeline.task import Tell, run_task
@@ -18,11 +19,12 @@ from flowprep.pipeline.task import Tell, run_task
 _POLL_SECONDS = 0.05
 _BACKLOG = 1000  # tasks shown to a user's scheduler, so that an adaptive cluster grows
 _CONNECT_SECONDS = 30
+_JOIN_SECONDS = 30  # how long a user's cluster may be without workers after one is dropped
 
 
 class Event(NamedTuple):
     number: int  # what `submit` returned
-    kind: str  # "progress", "done" or "killed"
+    kind: str  # "progress", "done", "killed" or "faulty"
     value: Any
 
 
@@ -66,6 +68,14 @@ class Cluster:
                 future.release()
             yield event
 
+    def retire(self, worker: str) -> bool:
+        """Close the worker at this address, and say whether the cluster has another, or soon gets one."""
+        self.client.retire_workers([worker], close_workers=True)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while not (others := self.client.nthreads().keys() - {worker}) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return bool(others)
+
     def close(self) -> None:
         if self.supervisor is None and self.client.status == "running":
             self.client.cancel(list(self._futures.values()))
@@ -97,6 +107,8 @@ class Cluster:
         error = future.exception()
         if isinstance(error, KilledWorker):
             return Event(number, "killed", "its worker process crashed, froze or was killed")
+        if isinstance(error, FaultyGpuError):
+            return Event(number, "faulty", error)
         if isinstance(error, MemoryError):
             return Event(number, "killed", str(error))
         raise error.with_traceback(future.traceback())

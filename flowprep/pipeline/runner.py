@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.errors import FlowprepError
+from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError
 from flowprep.pipeline import balance, task
 from flowprep.pipeline.cluster import Cluster, local_cluster, users_cluster
 from flowprep.pipeline.jobs import Clip, Job, Outcome, Recipe
@@ -108,6 +108,7 @@ class Run:
     ----------
     works : each job with its video's estimated shape
     seconds, pairs : estimates for the whole run
+    gpu_faults : why each GPU that has been dropped was
     """
 
     def __init__(
@@ -129,6 +130,7 @@ class Run:
             costs = balance.Costs(recipe, kind, *((4, 2) if kind == "cuda" else (1, 1)))
         self._tasks = balance.make_tasks(works, costs, workers if seats else max(workers, 8))  # more may join
         self.seconds, self.pairs = sum(map(costs, works)) / workers, sum(work.pairs for work in works)
+        self.gpu_faults: list[str] = []
 
     def execute(self, recipe: Recipe | None = None, alive: Path | None = None) -> list[Outcome]:
         """Compute every job, and return one outcome a video. Tasks stop if the folder `alive` is removed."""
@@ -146,6 +148,11 @@ class Run:
                 tally.note(number, running[number][: value[0]], value[1])
             elif kind == "done":
                 tally.finish(number, running.pop(number), [_outcome(*each) for each in value])
+            elif kind == "faulty":
+                self._drop_gpu(value)
+                deaths.clear()  # tasks may die with its workers, through no fault of their videos
+                jobs = running.pop(number)
+                running[submit(jobs)] = jobs
             else:
                 jobs = running.pop(number)
                 tally.note(number, [], 0)
@@ -156,6 +163,22 @@ class Run:
                     size = math.ceil(len(jobs) / _SPLIT_WAYS)
                     running |= {submit(jobs[i : i + size]): jobs[i : i + size] for i in range(0, len(jobs), size)}
         return list(tally.outcomes.values())
+
+    def _drop_gpu(self, fault: FaultyGpuError) -> None:
+        """Go on without a GPU that has failed its check, if there is another."""
+        supervisor = self._cluster.supervisor
+        if supervisor is None:
+            has_another = self._cluster.retire(fault.worker)
+        else:
+            supervisor.drop(fault.gpu)
+            self._seats = [seat for seat in self._seats if seat.gpu != fault.gpu]
+            supervisor.grow(self._seats[: len(self._tasks)])
+            has_another = bool(self._seats)
+        if not has_another:
+            raise NoGpuLeftError(str(fault))
+        if str(fault) not in self.gpu_faults:
+            self.gpu_faults.append(str(fault))
+            self._observer.message(str(fault))
 
 
 def _outcome(key: str, failure: list[str] | None, pairs: int, frames: int, dropped: Any, notes: Any) -> Outcome:

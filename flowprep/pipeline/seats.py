@@ -15,7 +15,8 @@ from flowprep.devices import NoCudaError, check_device_name
 from flowprep.devices.hardware import choose_gpus, count_cores
 from flowprep.errors import FlowprepError
 
-UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU fails
+UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU reports an error
+FAULTY_GPU_STATUS = 3  # and if its GPU has failed the check
 _CORES_PER_GPU_WORKER = 4  # about as many as one interpreter's lock lets decode and compress
 _MOST_WORKERS_PER_GPU = 4
 _GPU_BYTES_PER_WORKER = 6 << 30

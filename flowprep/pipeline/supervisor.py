@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from flowprep.errors import RunAbortedError
-from flowprep.pipeline.seats import UNUSABLE_STATUS, Seat, worker_process
+from flowprep.errors import NoGpuLeftError, RunAbortedError
+from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat, worker_process
 
 _MOST_FAILED_STARTS = 3
 
@@ -31,6 +31,8 @@ def serve(scheduler: str, seats: Sequence[Seat]) -> None:
         while len(supervisor):
             time.sleep(0.2)
             supervisor.revive(retire_finished=True)
+        if supervisor.dropped_gpus == {seat.gpu for seat in seats}:
+            raise NoGpuLeftError
     finally:
         supervisor.stop()
 
@@ -41,6 +43,7 @@ class Supervisor:
         self._scheduler: str | None = None
         self._failed_starts = 0
         self.deaths = 0  # the owner sets it back whenever it has news of a task
+        self.dropped_gpus: set[str | None] = set()
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -59,7 +62,11 @@ class Supervisor:
     def revive(self, retire_finished: bool = False) -> None:
         """Replace workers that have died. With `retire_finished`, those that their scheduler closed are let go."""
         ended = [(seat, process) for seat, process in self._workers if process.poll() is not None]
+        for gpu in {seat.gpu for seat, process in ended if process.returncode == FAULTY_GPU_STATUS}:
+            self.drop(gpu)
         for seat, process in ended:
+            if seat.gpu in self.dropped_gpus:
+                continue
             self._workers.remove((seat, process))
             _reap(process)
             self._failed_starts += process.returncode == UNUSABLE_STATUS
@@ -71,13 +78,15 @@ class Supervisor:
             if process.returncode or not retire_finished:
                 self._workers.append((seat, self._spawn(seat)))
 
+    def drop(self, gpu: str | None) -> None:
+        """Kill the workers of a GPU that has failed its check, and do not replace them."""
+        self.dropped_gpus.add(gpu)
+        _kill([process for seat, process in self._workers if seat.gpu == gpu])
+        self._workers = [(seat, process) for seat, process in self._workers if seat.gpu != gpu]
+
     def stop(self) -> None:
-        """Kill the workers. That is safe at any moment, since they publish only whole files."""
         workers, self._workers = self._workers, []
-        for _, process in workers:
-            process.kill()
-        for _, process in workers:
-            _reap(process)
+        _kill([process for _, process in workers])
 
     def _spawn(self, seat: Seat) -> "subprocess.Popen[str]":
         # In a session of its own, so that Ctrl-C reaches only this process, which then stops the rest.
@@ -89,6 +98,14 @@ class Supervisor:
         if self._scheduler:
             with suppress(BrokenPipeError):
                 print(json.dumps(self._scheduler), file=process.stdin, flush=True)
+
+
+def _kill(processes: "list[subprocess.Popen[str]]") -> None:
+    """That is safe at any moment, since workers publish only whole files."""
+    for process in processes:
+        process.kill()
+    for process in processes:
+        _reap(process)
 
 
 def _reap(process: "subprocess.Popen[str]") -> None:

@@ -63,19 +63,24 @@ def compiled(file):
 
 
 class EmulatedRuntime:
-    """`resident`, if given, is how many blocks really run at once, whatever the limits promise."""
+    """`resident`, if given, is how many blocks really run at once, whatever the limits promise.
+
+    The kernel named `broken` does nothing, as on a faulty card.
+    """
 
     xp = ArrayModule("emulated")
 
-    def __init__(self, processors=8, shared_bytes=99 << 10, memory_bytes=1 << 30, resident=None):
+    def __init__(self, processors=8, shared_bytes=99 << 10, memory_bytes=1 << 30, resident=None, broken=None):
         self.name = f"emulated GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '')}".strip()
         self.limits, self.memory_bytes, self.resident = Limits(processors, shared_bytes), memory_bytes, resident
-        self.launched = set()
+        self.launched, self.broken = set(), broken
 
     def blocks_per_processor(self, kernel, block, shared_bytes):
         return min(512 // block, self.limits.shared_bytes_per_block // max(shared_bytes, 1))
 
     def launch(self, kernel, grid, block, args, shared_bytes):
+        if kernel == self.broken:
+            return
         grid = (*grid, 1, 1)[:3]
         assert shared_bytes <= self.limits.shared_bytes_per_block and 0 < block <= 1024
         assert min(grid) > 0 and max(grid[1:]) <= 65535

@@ -1,0 +1,119 @@
+"""A GPU proves itself on a known motion before anything that it computes is stored."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from flowprep import __version__
+from flowprep.correction import Correction
+from flowprep.devices import Array, Device, is_cuda_fault, is_out_of_memory
+from flowprep.devices.cuda import CudaDevice
+from flowprep.devices.hardware import visible_gpus
+from flowprep.errors import DamagedStoreError, FaultyGpuError
+from flowprep.methods import MethodSpec, method_class
+from flowprep.methods.stream import FlowStream
+from flowprep.methods.tvl1.params import TrackParams
+from flowprep.store import codecs
+from flowprep.video.layers import Layer, LayeredClip, noise_texture, transform
+
+_WIDTH, _HEIGHT = 128, 96  # more than one block holds, so that blocks must trade rows
+_SQUARE_PX = 30
+_TRACKED_STRIDE = 8  # the square moves further than its size, so only working chains follow it
+_EDGE_PX = 7  # flow is not judged this near the square's outline or the frame's
+_MOST_ERROR_PX = 0.3
+_STEP_PX = codecs.DEFAULT_PRECISION_PX
+
+
+def prove(device: Device, methods: Iterable[str]) -> None:
+    """Raise FaultyGpuError unless `device` is the CPU, or gets each of `methods` right now or did so before."""
+    if isinstance(device, CudaDevice):
+        for method in methods:
+            _prove_once(device, method)
+
+
+@cache
+def _prove_once(device: CudaDevice, method: str) -> None:
+    record = _record_of_passing(method)
+    if record and os.path.exists(record):
+        return
+    try:
+        fault = _find_fault(device, method)
+    except Exception as error:
+        if is_out_of_memory(error) or not is_cuda_fault(error):
+            raise
+        fault = f"{method} ends in a CUDA error ({error})"
+    if fault:
+        number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        card = f"{device.description} ({number} on {socket.gethostname()})"
+        raise FaultyGpuError(f"{card} failed flowprep's check and is not used: {fault}")
+    if record:
+        with suppress(OSError):  # without a writable cache, every process checks again
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+
+
+def _record_of_passing(method: str) -> Path | None:
+    """The file that says that this card, driver and flowprep have passed. None if the card cannot be identified."""
+    gpus = visible_gpus()
+    if not gpus:
+        return None
+    identity = f"{gpus[0].uuid} {gpus[0].driver} {__version__} {method}"
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache_home, "flowprep", "gpus", hashlib.sha256(identity.encode()).hexdigest()[:32])
+
+
+def _find_fault(device: CudaDevice, method: str) -> str | None:
+    """What goes wrong under any of the method's presets. A run's own parameters may be too crude to find the motion."""
+    clip = _known_motion()
+    frames = np.stack(list(clip.frames(_TRACKED_STRIDE + 1)))
+    tiled = CudaDevice(device.runtime, use_resident=False)  # TV-L1's kernel for large frames
+    for preset, params in method_class(method).presets.items():
+        stride = _TRACKED_STRIDE if isinstance(params, TrackParams) else 1
+        for each in (device, tiled) if method == "tvl1" else (device,):
+            stream = FlowStream(each, [MethodSpec(method, params)], [stride], most_pairs=len(frames))
+            (batch,) = stream.solve([[frames[: stride + 1]]])
+            error_px = _error_px(device.download(batch.flow)[0], clip, stride)
+            if not error_px <= _MOST_ERROR_PX:
+                return f"{method} ({preset}) misses a known motion by {error_px:.2f} px"
+            if not _survives_the_codec(device, batch.flow):
+                return "a field that it encodes does not decode to the same flow"
+    return None
+
+
+def _known_motion() -> LayeredClip:
+    """A square that crosses a panning scene."""
+    random = np.random.default_rng(0)
+    scene = Layer(noise_texture(random, _WIDTH, _HEIGHT, 100), lambda t: transform(-t, 0.5 * t))
+    square = noise_texture(random, _SQUARE_PX, _SQUARE_PX, 160)
+    opaque = np.ones(square.shape[:2], np.float32)
+    return LayeredClip([scene, Layer(square, lambda t: transform(30 + 4 * t, 40 - t), opaque)], (_WIDTH, _HEIGHT))
+
+
+def _error_px(flow: np.ndarray, clip: LayeredClip, stride: int) -> float:
+    """The larger of the mean errors on the square, and on the part of the scene that stays in view."""
+    if not np.isfinite(flow).all():
+        return np.inf
+    error = np.hypot(*(flow - clip.flow(0, stride)))
+    square = clip.owners(0) == 1
+    scene = np.all([clip.owners(t) == 0 for t in range(stride + 1)], axis=0)
+    scene[:, :stride] = scene[-stride:] = False
+    kernel = np.ones((2 * _EDGE_PX + 1,) * 2, np.uint8)
+    interiors = [cv2.erode(mask.astype(np.uint8), kernel, borderValue=[0]) > 0 for mask in (square, scene)]
+    return max(float(error[interior].mean()) for interior in interiors)
+
+
+def _survives_the_codec(device: Device, flow: Array) -> bool:
+    packed = device.download(codecs.pack_fields(device, "exact", Correction(), flow, _STEP_PX))
+    decoded, whole = np.empty(flow.shape[1:], np.float32), (slice(None), slice(None))
+    try:
+        codecs.decode_field("exact", codecs.encode_field("exact", packed[0]), _STEP_PX, _HEIGHT, _WIDTH, whole, decoded)
+    except DamagedStoreError:
+        return False
+    return bool(np.abs(decoded - device.download(flow)[0]).max() <= 0.51 * _STEP_PX)

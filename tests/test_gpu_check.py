@@ -1,0 +1,92 @@
+"""The check itself. test_cluster.py has what a run does when a GPU fails it."""
+
+import pytest
+
+from flowprep.denseflow import Options, denseflow, running
+from flowprep.devices import get_device
+from flowprep.errors import FaultyGpuError, NoGpuLeftError
+from flowprep.methods import METHODS
+from flowprep.pipeline import gpu_check
+from flowprep.pipeline.gpu_check import prove
+from tests.conftest import open_device
+from tests.support import panning, write_lossless
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def launches_for_proof(method="dis"):
+    """The kernels that a new process would run."""
+    device = open_device("emulated")
+    prove(device, [method])
+    return device.runtime.launched
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_sound_gpu_passes(cuda_device, method):
+    assert gpu_check._find_fault(cuda_device, method) is None
+
+
+@pytest.mark.parametrize(
+    ("method", "kernel", "message"),
+    [
+        ("tvl1", "pyramid.blur", r"tvl1 \(track\) misses a known motion"),
+        ("tvl1", "tvl1_resident.fixed_level", "misses a known motion"),
+        ("tvl1", "tvl1_tiled.iterate", "misses a known motion"),
+        ("tvl1", "tracking.follow", "misses a known motion"),
+        ("dis", "correction.quantise", "does not decode to the same flow"),
+        ("dis", "deflate.emit", "does not decode to the same flow"),
+    ],
+)
+def test_a_broken_kernel_fails_every_time(nine_gpus, method, kernel, message):
+    for _ in range(2):
+        with pytest.raises(FaultyGpuError, match=message):
+            prove(open_device("emulated", broken=kernel), [method])
+
+
+def test_a_cuda_error_fails_the_check_but_a_lack_of_memory_does_not(monkeypatch):
+    device, errors = open_device("emulated"), [MemoryError(), type("CUDADriverError", (Exception,), {})("bad address")]
+
+    def launch(*arguments):
+        raise errors[0]
+
+    monkeypatch.setattr(device.runtime, "launch", launch)
+    with pytest.raises(MemoryError):
+        prove(device, ["tvl1"])
+    errors.pop(0)
+    with pytest.raises(FaultyGpuError, match="bad address"):
+        prove(device, ["tvl1"])
+
+
+def test_a_pass_holds_for_one_card_driver_version_and_method(nine_gpus, tmp_path, monkeypatch):
+    smi = tmp_path / "nvidia-smi"
+    changes = [
+        lambda: monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4"),
+        lambda: smi.write_text(smi.read_text().replace("580.1", "580.2")),
+        lambda: monkeypatch.setattr(gpu_check, "__version__", "99"),
+    ]
+    assert launches_for_proof() and not launches_for_proof()
+    for change in changes:
+        change()
+        assert launches_for_proof() and not launches_for_proof()
+    assert launches_for_proof("farneback")
+
+
+def test_without_a_writable_cache_every_process_checks(nine_gpus, tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    assert launches_for_proof() and launches_for_proof()
+
+
+def test_the_cpu_is_not_checked(nine_gpus, tmp_path):
+    prove(get_device("cpu"), ["tvl1"])
+    assert not (tmp_path / "cache").exists()
+
+
+def test_denseflow_writes_nothing_from_a_failing_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(running, "get_device", lambda name: open_device("emulated", broken="median.median"))
+    with pytest.raises(NoGpuLeftError, match="misses a known motion"):
+        denseflow(write_lossless(tmp_path / "a.mkv", panning(3, 16, 20)), tmp_path / "out", Options(step=1))
+    assert not list(tmp_path.glob("out/**/*.jpg"))
