@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import flowprep
+from flowprep import optical_flow
 from flowprep.errors import FlowprepError
 from flowprep.store import Annotations, Sample, Span, StackKey
 from flowprep.store.annotations import save_annotations
@@ -26,7 +27,7 @@ from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
 from flowprep.video.generated import generated_frames
 from flowprep.video.geometry import Geometry
-from tests.support import extract_here, run_cli, texture, write_lossless
+from tests.support import DATA, extract_here, run_cli, texture, write_lossless
 
 MOVES = {"left": (-1, 0), "right": (1, 0), "down": (0, 1), "still": (0, 0)}
 PEOPLE = ("ann", "bob", "cy")
@@ -85,6 +86,15 @@ def test_predict_computes_the_flow_that_the_store_would_hold(folder, tmp_path):
     run = replace(load_run(folder / "run"), methods=store.settings.methods)
     chunks = list(Footage(run, video, "cpu").flow(StackKey("tvl1", 2, 5.0)))
     assert len(chunks) > 1 and np.abs(np.concatenate(chunks) - store["long.mkv"].flow(2, 5)[:]).max() <= 1 / 32 + 1e-4
+
+
+def test_a_run_of_format_1_predicts_with_the_flow_that_it_was_trained_on(tmp_path):
+    """tests/data/run_format1 was written by release 0.1.0, which gave this probability. Never regenerate it."""
+    frames = clip("left", 21)
+    video = write_lossless(tmp_path / "new.mkv", frames)
+    assert predict(DATA / "run_format1", video, device="cpu")["left"] == pytest.approx(0.891, abs=0.001)
+    chunks = Footage(load_run(DATA / "run_format1"), video, "cpu").flow(StackKey("tvl1", 4))
+    np.testing.assert_array_equal(np.concatenate(list(chunks)), optical_flow(frames, 4, preset="deep", device="cpu"))
 
 
 def test_the_annotation_follows_the_last_20_frames(folder, tmp_path, monkeypatch):

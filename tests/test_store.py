@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import flowprep
 from flowprep.correction import Correction
 from flowprep.errors import DamagedStoreError, FlowprepError, NotStoredError
-from flowprep.store import Span, codecs, maintenance, runs, writer
+from flowprep.store import Annotations, Sample, Span, codecs, maintenance, runs, writer
 from tests.support import DATA, contents, extract_here, panning, write_lossless
 
 FRAMES = panning(12, 24, 40, dx=2, channels=3)
@@ -201,3 +201,20 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         np.testing.assert_allclose(np.median(stack[:], axis=(0, 2, 3)), [u, 0], atol=0.15)
     assert video.flow(stride=2).codec == "jpeg" and np.abs(video.rgb()[:].astype(int) - frames).mean() < 10
     assert not maintenance.verify(store.path).damaged
+
+
+def test_a_store_of_format_1_is_extended_with_its_own_preset(tmp_path):
+    frames, path = panning(5, 16, 20, dx=2, seed=1), shutil.copytree(DATA / "format1", tmp_path / "s")
+    report = flowprep.extract(write_lossless(tmp_path / "b.mkv", frames), path, strides=3, gammas=1, device="cpu")
+    stored = flowprep.open_store(path)["b.mkv"].flow(3)[:]
+    deep, track = (flowprep.optical_flow(frames, 3, preset=preset, device="cpu") for preset in ("deep", "track"))
+    assert report.done == 1 and np.abs(stored - deep).max() <= 1 / 32 < np.abs(stored - track).max()
+
+
+def test_annotations_of_format_1_open_whole(tmp_path):
+    """tests/data/annotations_format1.json was written by release 0.1.0. It must never be regenerated."""
+    path = shutil.copytree(DATA / "format1", tmp_path / "s")
+    shutil.copy(DATA / "annotations_format1.json", path / "annotations.json")
+    span, action = Span(0.04, 0.12, "seconds"), (1, Span(0, 2, "frames"))
+    sample = Sample("golf/a.avi", (0, 1), span, "p1", {"1": "train"}, (action,))
+    assert flowprep.open_store(path).annotations == Annotations(["golf", "wave"], [sample], "csv", multi_label=True)
