@@ -25,10 +25,11 @@ def workload(setup: Setup, size: tuple[int, int] = (340, 256), frames: int = 65,
 
 
 def standard(setup: Setup) -> None:
-    """The first 65 frames of each clip at 340x256, on one core or one GPU."""
+    """The first 65 frames of each clip at 340x256 on one GPU, or of every third clip on one core."""
     device = get_device(setup.device, threads=1)
-    on_gpu, clips = device.kind == "cuda", workload(setup)
-    peers = opencv_rates(clips, [1], cpu_pairs=len(clips))
+    on_gpu = device.kind == "cuda"
+    clips = workload(setup)[:: 1 if on_gpu else 3]
+    peers = opencv_rates(clips, [1], cpu_pairs=8)
     for kind, rate in peers.items():
         print(f"OpenCV TV-L1, {kind}, stride 1: {rate}")
     for preset in PRESETS:

@@ -22,11 +22,12 @@ _MOST_MISMATCH = 20.0
 _OUTSIDE_MISMATCH = 4.0  # of a vector that leaves the frame
 _COST_PER_STRETCH_PX = 1.5  # for differing from the next vectors, which lost and wrongly matched ones do
 _MOST_STRETCH_PX = 2.0
+_MOST_REPAIRED_STRETCH_PX = 0.3  # enough to count the noise that a chain gathers, but not the seams that repair leaves
 _BORROW_DISTANCES = (16, 8, 4)
 _BORROW_PENALTY = 3.0  # a neighbour's vector must cost this much less,
 _PENALTY_PER_STEP_PX = 7.0  # and less again, the more its first step differs
 _PENALTY_PER_GREY_LEVEL = 0.2  # and its brightness
-_DIRECT_SHARE = 0.95  # the direct solve must cost under this share of the chain
+_DIRECT_SHARE = 0.91  # the direct solve must cost under this share of the chain
 _WIDE_BOX = (1 / 35,) * 35  # the surroundings have a say in that choice, or it is blotchy where both fit alike
 _WIDE_WEIGHT = 4.0
 
@@ -80,7 +81,7 @@ class Tracker:
         """Give each pixel that got lost on the way the vector of a neighbour that set out like it, and arrived."""
         xp, level = self.device.xp, self.level
         penalties = (_BORROW_PENALTY, _PENALTY_PER_STEP_PX, _PENALTY_PER_GREY_LEVEL)
-        flow, costs = chained, self._costs(pairs, chained, _COST_PER_STRETCH_PX)
+        flow, costs = chained, self._costs(pairs, chained, _MOST_STRETCH_PX)
         for distance in _BORROW_DISTANCES:
             before = (self.images, steps, pairs, flow, costs, level.width, level.height)
             flow, costs = xp.empty_like(flow), xp.empty_like(costs)
@@ -96,8 +97,8 @@ class Tracker:
 
     def _choose(self, pairs: Array, chained: Array, direct: Array) -> Array:
         """Overwrite `chained` where `direct` costs less, and return it."""
-        direct_costs = self._costs(pairs, direct, _COST_PER_STRETCH_PX)
-        chained_costs = self._costs(pairs, chained, 0.0)  # borrowing leaves seams, which are no sign of a wrong vector
+        direct_costs = self._costs(pairs, direct, _MOST_STRETCH_PX)
+        chained_costs = self._costs(pairs, chained, _MOST_REPAIRED_STRETCH_PX)
         near = direct_costs - np.float32(_DIRECT_SHARE) * chained_costs
         wide = self.filters.correlate(near, _WIDE_BOX, _WIDE_BOX)
         votes = near + np.float32(_WIDE_WEIGHT) * wide
@@ -105,11 +106,11 @@ class Tracker:
         self.device.run("tracking.take_where_negative", votes, direct, area, chained, items=self._items(pairs))
         return chained
 
-    def _costs(self, pairs: Array, flow: Array, per_stretch_px: float) -> Array:
+    def _costs(self, pairs: Array, flow: Array, most_stretch_px: float) -> Array:
         """(N, h, w): how badly `flow` fits the two frames around each pixel."""
         level = self.level
         costs = self.device.xp.empty((len(pairs), level.height, level.width), np.float32)
-        weights = (_MOST_MISMATCH, _OUTSIDE_MISMATCH, _MOST_STRETCH_PX, per_stretch_px)
+        weights = (_MOST_MISMATCH, _OUTSIDE_MISMATCH, most_stretch_px, _COST_PER_STRETCH_PX)
         arguments = (self.images, pairs, flow, level.width, level.height, *weights, costs)
         self.device.run("tracking.cost", *arguments, items=self._items(pairs))
         return self.filters.correlate(costs, _NEAR_BOX, _NEAR_BOX)
