@@ -67,7 +67,7 @@ def make_stores(options):
     if "hal" in options.only:
         wanted.append(small | {"methods": ["tvl1", "ldof", "deepflow", "epicflow"], "strides": [1, 2, 4], "gammas": 1})
     for request in wanted:
-        report = flowprep.extract(options.data, **request)
+        report = flowprep.extract(options.data, preset="deep", **request)
         print(f"{request['store'].name}: {report.pairs:,} new pairs in {report.seconds:.0f} s", file=sys.stderr)
         if report.failures:
             sys.exit(f"{report.failures[0].key}: {report.failures[0].reason}")

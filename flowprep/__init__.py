@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from flowprep.pipeline.extraction import extract
     from flowprep.store import open_store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["FlowprepError", "correct", "extract", "open_store", "optical_flow"]
 
 # Imported on first use, so that `flowprep --help` and trainers do not pay for Dask or Numba.
