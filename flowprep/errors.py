@@ -22,6 +22,7 @@ class RunAbortedError(FlowprepError):
 class FaultyGpuError(RunAbortedError):
     """A GPU got a known answer wrong. A worker adds where it is, so that the run can go on without it."""
 
+    card: str = ""  # its name, number and host
     worker: str = ""  # its Dask address
     gpu: str | None = None  # its CUDA_VISIBLE_DEVICES, if flowprep started it
 

@@ -24,7 +24,7 @@ __device__ __forceinline__ float vector_gap(const float* field, int area, int on
 }
 
 // Follows each pixel through `length` consecutive slots of `steps`, which wrap round.
-// origins: (N, 2) int32, the slot to start from and how many steps its chain in `kept` has taken already.
+// origins: (N, 2) int32, the slot to start from and how many steps its chain in `kept` has taken: fewer than `length`.
 extern "C" __global__ void follow(
     const float* __restrict__ steps, const float* __restrict__ kept, int slots, int direction,
     const int2* __restrict__ origins, int length, int width, int height, float* __restrict__ chains)

@@ -233,6 +233,20 @@ def test_a_node_of_a_cluster_drops_its_failing_gpus(two_gpus, tmp_path, monkeypa
             assert isinstance(node.exception(60), NoGpuLeftError)
 
 
+def test_an_adaptive_cluster_does_not_return_to_a_failing_gpu_for_ever(tmp_path, monkeypatch):
+    from distributed import LocalCluster
+
+    broken = open_device("emulated", broken="median.median").runtime
+    monkeypatch.setattr("flowprep.devices.cuda.runtime.open_runtime", lambda: broken)
+    video = write_lossless(tmp_path / "a.mkv", panning(3, 16, 20))
+    local = {"protocol": "inproc", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(processes=False, n_workers=1, threads_per_worker=1, **local) as own, own.get_client() as client:
+        own.adapt(minimum=1, maximum=1, interval="100ms")
+        with pytest.raises(NoGpuLeftError, match="misses a known motion"):
+            flowprep.extract(video, tmp_path / "out", device="cuda", client=client)
+        assert flowprep.extract(video, tmp_path / "out", device="cpu", client=client).done == 1
+
+
 def test_gpus_count_within_the_inherited_list(nine_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-2a,7,-1,3")
     assert [gpu.token for gpu in choose_gpus([2, 1])] == ["7", "GPU-2a"]

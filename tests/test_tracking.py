@@ -13,7 +13,9 @@ import flowprep
 from flowprep.devices import get_device
 from flowprep.methods import method_spec
 from flowprep.methods.stream import FlowStream
+from flowprep.methods.tvl1.chains import Chains
 from flowprep.methods.tvl1.pyramids import Pyramids
+from flowprep.methods.tvl1.tracking import Tracker
 from flowprep.pipeline.request import PAPER_STRIDES
 from flowprep.video.decode import read_video
 from flowprep.video.generated import ACTIONS, generated_clip
@@ -180,6 +182,26 @@ def test_blocks_that_never_run_together_spoil_no_kept_step():
     with pytest.warns(RuntimeWarning, match="tiled kernel"):
         flow = flow_on(starved, frames, 3, **QUICK)
     np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, 3, **QUICK))
+
+
+def test_running_out_of_memory_half_way_spoils_no_kept_chain(device, monkeypatch):
+    clips, strides, refusals = [[crossing_square(16, 17, 45)]], [1, 4, 8], [MemoryError]
+    expected = solve_together(device, clips, strides, 12, **QUICK)
+    repair, follow = Tracker._repair, Chains._follow_equally_far
+
+    def cramped(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return repair(*arguments)
+
+    def on_used_memory(self, slots, length, chains):
+        chains[...] = 9
+        follow(self, slots, length, chains)
+
+    monkeypatch.setattr(Tracker, "_repair", cramped)
+    monkeypatch.setattr(Chains, "_follow_equally_far", on_used_memory)
+    np.testing.assert_equal(solve_together(device, clips, strides, 12, **QUICK), expected)
+    assert not refusals
 
 
 def test_nine_strides_solve_each_step_once(monkeypatch):

@@ -64,7 +64,7 @@ def _compute(jobs: list[Job], recipe: Recipe, where: Where, observer: Observer, 
         device = get_device(where.device)
         observer.message(f"Devices: {device.description}")
         try:
-            prove(device, recipe.methods)
+            prove(device, recipe.methods.values())
             return run_jobs(jobs, recipe, device, count_cores())
         except FaultyGpuError as fault:
             if len(visible_gpus()) < 2:

@@ -13,7 +13,6 @@ from flowprep.errors import FlowprepError
 @dataclass(frozen=True)
 class Gpu:
     token: str  # what selects it in CUDA_VISIBLE_DEVICES
-    uuid: str
     name: str
     free_bytes: int  # 0 if the driver does not say
     driver: str
@@ -56,10 +55,11 @@ def visible_gpus() -> list[Gpu]:
         is_slice = token.startswith("MIG-") and bool(rows)
         if len(matches) != 1 and not is_slice:
             break  # CUDA, too, ignores everything from the first invalid entry on
-        _, uuid, free_mib, driver, capability, mode, name = (matches or rows)[0]
+        _, _, free_mib, driver, capability, mode, name = (matches or rows)[0]
         free_bytes = int(free_mib) << 20 if free_mib.isdigit() and not is_slice else 0
-        version = float(capability) if capability[0].isdigit() else 0
-        gpus.append(Gpu(token, token if is_slice else uuid, name, free_bytes, driver, version, mode == "Default"))
+        gpus.append(
+            Gpu(token, name, free_bytes, driver, float(capability) if capability[0].isdigit() else 0, mode == "Default")
+        )
     return gpus
 
 

@@ -22,7 +22,8 @@ PRESETS = ("track", "deep", "denseflow")
 
 class MethodSpec(NamedTuple):
     name: str
-    params: Params
+    preset: str
+    params: Params  # the preset's, with any overrides
 
     @property
     def cls(self) -> type[Method]:
@@ -46,13 +47,15 @@ def method_spec(name: str, preset: str | None = None, overrides: Mapping[str, An
     presets = method_class(name).presets
     if preset is not None and preset not in PRESETS:
         raise FlowprepError(f"preset is {preset!r}; use one of {', '.join(PRESETS)}")
-    params = presets[preset if preset in presets else next(iter(presets))]
+    if preset is None or preset not in presets:
+        preset = next(iter(presets))
+    params = presets[preset]
     known = [field.name for field in dataclasses.fields(params)]
     changes = {key: tuple(value) if isinstance(value, list) else value for key, value in (overrides or {}).items()}
     for key in changes:
         if key not in known:
             raise FlowprepError(f"{name} has no parameter {key!r}; it has {', '.join(known)}")
-    return MethodSpec(name, dataclasses.replace(params, **changes))
+    return MethodSpec(name, preset, dataclasses.replace(params, **changes))
 
 
 def recorded_spec(name: str, record: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> MethodSpec:

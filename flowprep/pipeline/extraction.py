@@ -138,7 +138,7 @@ def extract(
                 _check_space(path, report.estimated_bytes, force)
                 with run_folder(_create(path, request, settings)) as scratch:
                     outcomes = run.execute(replace(recipe, open_sink=partial(sink, scratch)), alive=scratch)
-                report.notes += run.gpu_faults
+                report.notes += run.gpu_faults.values()
     if not dry_run:
         if plan.jobs or index is None:
             index = Index(path)  # with this run's shards

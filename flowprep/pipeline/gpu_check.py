@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import shutil
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -17,7 +19,7 @@ from flowprep.devices import Array, Device, is_cuda_fault, is_out_of_memory
 from flowprep.devices.cuda import CudaDevice
 from flowprep.devices.hardware import visible_gpus
 from flowprep.errors import DamagedStoreError, FaultyGpuError
-from flowprep.methods import MethodSpec, method_class
+from flowprep.methods import MethodSpec, method_spec
 from flowprep.methods.stream import FlowStream
 from flowprep.methods.tvl1.params import TrackParams
 from flowprep.store import codecs
@@ -30,60 +32,71 @@ _EDGE_PX = 7  # flow is not judged this near the square's outline or the frame's
 _MOST_ERROR_PX = 0.3
 _STEP_PX = codecs.DEFAULT_PRECISION_PX
 
+faults: dict[CudaDevice, str] = {}  # of the GPUs that have failed in this process. They get no second try
 
-def prove(device: Device, methods: Iterable[str]) -> None:
+
+def prove(device: Device, methods: Iterable[MethodSpec]) -> None:
     """Raise FaultyGpuError unless `device` is the CPU, or gets each of `methods` right now or did so before."""
-    if isinstance(device, CudaDevice):
-        for method in methods:
-            _prove_once(device, method)
+    if not isinstance(device, CudaDevice):
+        return
+    for method in methods:
+        fault = faults.get(device) or _check(device, method.name, method.preset)
+        if fault:
+            faults[device] = fault
+            number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+            card = f"{device.description} ({number} on {socket.gethostname()})"
+            error = FaultyGpuError(f"{card} failed flowprep's check and is not used: {fault}")
+            error.card = card
+            raise error
 
 
 @cache
-def _prove_once(device: CudaDevice, method: str) -> None:
-    record = _record_of_passing(method)
+def _check(device: CudaDevice, name: str, preset: str) -> str | None:
+    """What goes wrong, if anything. The preset stands in for the run's parameters, which may be too crude to judge."""
+    record = _record_of_passing(device, name, preset)
     if record and os.path.exists(record):
-        return
+        return None
     try:
-        fault = _find_fault(device, method)
+        fault = _find_fault(device, method_spec(name, preset))
     except Exception as error:
         if is_out_of_memory(error) or not is_cuda_fault(error):
             raise
-        fault = f"{method} ends in a CUDA error ({error})"
-    if fault:
-        number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        card = f"{device.description} ({number} on {socket.gethostname()})"
-        raise FaultyGpuError(f"{card} failed flowprep's check and is not used: {fault}")
-    if record:
+        fault = f"{name} ends in a CUDA error ({error})"
+    if record and fault:
+        shutil.rmtree(record.parent, ignore_errors=True)  # what the card passed before counts no more
+    elif record:
         with suppress(OSError):  # without a writable cache, every process checks again
             record.parent.mkdir(parents=True, exist_ok=True)
             record.touch()
+    return fault
 
 
-def _record_of_passing(method: str) -> Path | None:
-    """The file that says that this card, driver and flowprep have passed. None if the card cannot be identified."""
+def _record_of_passing(device: CudaDevice, name: str, preset: str) -> Path | None:
+    """The file that says that this card, driver and flowprep have passed. None if the driver's version is unknown."""
     gpus = visible_gpus()
     if not gpus:
         return None
-    identity = f"{gpus[0].uuid} {gpus[0].driver} {__version__} {method}"
+    identity = f"{device.runtime.card_id} {gpus[0].driver} {__version__}"
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache_home, "flowprep", "gpus", hashlib.sha256(identity.encode()).hexdigest()[:32])
+    return Path(cache_home, "flowprep", "gpus", hashlib.sha256(identity.encode()).hexdigest()[:32], f"{name}-{preset}")
 
 
-def _find_fault(device: CudaDevice, method: str) -> str | None:
-    """What goes wrong under any of the method's presets. A run's own parameters may be too crude to find the motion."""
+def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
     clip = _known_motion()
     frames = np.stack(list(clip.frames(_TRACKED_STRIDE + 1)))
+    trials = [frames[:2]]
+    if isinstance(method.params, TrackParams):
+        flash = np.stack([frames[0], np.full_like(frames[1], 255), frames[2]])  # only the direct solve gets past it
+        trials = [frames, flash]
     tiled = CudaDevice(device.runtime, use_resident=False)  # TV-L1's kernel for large frames
-    for preset, params in method_class(method).presets.items():
-        stride = _TRACKED_STRIDE if isinstance(params, TrackParams) else 1
-        for each in (device, tiled) if method == "tvl1" else (device,):
-            stream = FlowStream(each, [MethodSpec(method, params)], [stride], most_pairs=len(frames))
-            (batch,) = stream.solve([[frames[: stride + 1]]])
-            error_px = _error_px(device.download(batch.flow)[0], clip, stride)
-            if not error_px <= _MOST_ERROR_PX:
-                return f"{method} ({preset}) misses a known motion by {error_px:.2f} px"
-            if not _survives_the_codec(device, batch.flow):
-                return "a field that it encodes does not decode to the same flow"
+    for trial, each in product(trials, (device, tiled) if method.name == "tvl1" else (device,)):
+        stride = len(trial) - 1
+        (batch,) = FlowStream(each, [method], [stride], most_pairs=len(trial)).solve([[trial]])
+        error_px = _error_px(device.download(batch.flow)[0], clip, stride)
+        if not error_px <= _MOST_ERROR_PX:
+            return f"{method.name} ({method.preset}) misses a known motion by {error_px:.2f} px"
+        if not _survives_the_codec(device, batch.flow):
+            return "a field that it encodes does not decode to the same flow"
     return None
 
 

@@ -1,7 +1,7 @@
 """Running jobs on a cluster: choose devices, estimate, balance, and single out the videos that kill workers."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from flowprep.video.probe import Probe
 
 _SPLIT_WAYS = 8
 _TRIES_ALONE = 3  # before a video is blamed, since workers are also killed from outside
+_MOST_WORKERS_ON_A_FAULTY_GPU = 4  # in a row; an adaptive cluster would go on starting new ones there
 
 
 class Observer:
@@ -108,7 +109,7 @@ class Run:
     ----------
     works : each job with its video's estimated shape
     seconds, pairs : estimates for the whole run
-    gpu_faults : why each GPU that has been dropped was
+    gpu_faults : for each GPU that has been dropped, the message that says why
     """
 
     def __init__(
@@ -130,7 +131,8 @@ class Run:
             costs = balance.Costs(recipe, kind, *((4, 2) if kind == "cuda" else (1, 1)))
         self._tasks = balance.make_tasks(works, costs, workers if seats else max(workers, 8))  # more may join
         self.seconds, self.pairs = sum(map(costs, works)) / workers, sum(work.pairs for work in works)
-        self.gpu_faults: list[str] = []
+        self.gpu_faults: dict[str, str] = {}
+        self._faulty_workers: defaultdict[str, set[str]] = defaultdict(set)  # by card, since any task got further
 
     def execute(self, recipe: Recipe | None = None, alive: Path | None = None) -> list[Outcome]:
         """Compute every job, and return one outcome a video. Tasks stop if the folder `alive` is removed."""
@@ -144,6 +146,8 @@ class Run:
         running = {submit(jobs): jobs for jobs in self._tasks}
         deaths: Counter[Job] = Counter()
         for number, kind, value in self._cluster.events():
+            if kind in ("progress", "done"):
+                self._faulty_workers.clear()
             if kind == "progress":
                 tally.note(number, running[number][: value[0]], value[1])
             elif kind == "done":
@@ -168,7 +172,9 @@ class Run:
         """Go on without a GPU that has failed its check, if there is another."""
         supervisor = self._cluster.supervisor
         if supervisor is None:
-            has_another = self._cluster.retire(fault.worker)
+            self._faulty_workers[fault.card].add(fault.worker)
+            keeps_returning = len(self._faulty_workers[fault.card]) > _MOST_WORKERS_ON_A_FAULTY_GPU
+            has_another = self._cluster.retire(fault.worker) and not keeps_returning
         else:
             supervisor.drop(fault.gpu)
             self._seats = [seat for seat in self._seats if seat.gpu != fault.gpu]
@@ -176,8 +182,8 @@ class Run:
             has_another = bool(self._seats)
         if not has_another:
             raise NoGpuLeftError(str(fault))
-        if str(fault) not in self.gpu_faults:
-            self.gpu_faults.append(str(fault))
+        if fault.card not in self.gpu_faults:
+            self.gpu_faults[fault.card] = str(fault)
             self._observer.message(str(fault))
 
 

@@ -26,13 +26,11 @@ Tell = Callable[[Any], None]
 # Set in the workers that flowprep starts.
 seat: Seat | None = None
 watchdog: Watchdog | None = None
-gpu_fault: str | None = None  # why this process's GPU failed its check. It gets no second try
 _REPORT_SECONDS = 0.2
 
 
 def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
     """Call `work`, and send what it tells on the way and what it returns to the client, as JSON."""
-    global gpu_fault
     from distributed import get_worker
 
     worker = get_worker()
@@ -41,11 +39,8 @@ def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
         worker.log_event(topic, json.dumps([number, kind, value]))
 
     try:
-        if gpu_fault:
-            raise FaultyGpuError(gpu_fault)
         send("done", work(lambda progress: send("progress", progress)))
     except FaultyGpuError as error:
-        gpu_fault = str(error)
         error.worker, error.gpu = worker.address, seat.gpu if seat else None
         raise
     except (OSError, RuntimeError) as error:
@@ -88,7 +83,7 @@ def compute(
     try:
         device = _open_device(device_name, cores or (seat.cores if seat else 1))
         cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
-        prove(device, recipe.methods)
+        prove(device, recipe.methods.values())
         return run_jobs(jobs, recipe, device, cores, on_progress)
     except Exception as error:
         if seat and is_cuda_fault(error):  # a fresh process gets a fresh context, and the task is tried again

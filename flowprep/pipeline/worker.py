@@ -12,7 +12,7 @@ import traceback
 import cv2
 
 from flowprep.devices import NoCudaError, get_device
-from flowprep.pipeline import task
+from flowprep.pipeline import gpu_check, task
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat
 from flowprep.pipeline.supervisor import scheduler_argument
@@ -80,4 +80,4 @@ if __name__ == "__main__":
     except Exception:
         traceback.print_exc(limit=-1)
         os._exit(UNUSABLE_STATUS)
-    os._exit(FAULTY_GPU_STATUS if task.gpu_fault else 0)  # without waiting for a decoder that has hung
+    os._exit(FAULTY_GPU_STATUS if gpu_check.faults else 0)  # without waiting for a decoder that has hung

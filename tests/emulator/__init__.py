@@ -72,6 +72,7 @@ class EmulatedRuntime:
 
     def __init__(self, processors=8, shared_bytes=99 << 10, memory_bytes=1 << 30, resident=None, broken=None):
         self.name = f"emulated GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '')}".strip()
+        self.card_id = self.name
         self.limits, self.memory_bytes, self.resident = Limits(processors, shared_bytes), memory_bytes, resident
         self.launched, self.broken = set(), broken
 

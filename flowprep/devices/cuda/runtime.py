@@ -20,6 +20,7 @@ class Limits(NamedTuple):
 class Runtime(Protocol):
     xp: Any
     name: str
+    card_id: str  # tells this card from others of its name
     limits: Limits
 
     def __hash__(self) -> int: ...
@@ -70,6 +71,8 @@ class CupyRuntime:
 
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.xp, self.name = cupy, properties["name"].decode()
+        # CuPy reads the UUID as a C string, so it may run on, or end early at a zero byte.
+        self.card_id = f"{properties['uuid'][:16].hex()} on bus {properties['pciBusID']}"
         self.limits = Limits(properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"])
         if properties["major"] < 7:
             raise NoCudaError(f"{self.name} is too old: the kernels need compute capability 7.0; use --device cpu")

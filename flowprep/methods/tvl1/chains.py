@@ -66,7 +66,7 @@ class Chains:
 
     def _follow_equally_far(self, slots: np.ndarray, length: int, chains: Array) -> None:
         frames, level = self.workspace.frame_numbers[slots], self.level
-        can_go_on = (self._kept_from[slots] == frames) & (self._kept_length[slots] <= length)
+        can_go_on = (self._kept_from[slots] == frames) & (self._kept_length[slots] < length)
         steps_done = np.where(can_go_on, self._kept_length[slots], 0)
         origins = self.device.upload(np.stack([slots, steps_done], axis=1).astype(np.int32))
         ring = (self.steps, self._kept, self.workspace.slots, self.direction)

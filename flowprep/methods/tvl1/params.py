@@ -10,6 +10,7 @@ from flowprep.methods.base import Params
 
 Number = TypeVar("Number", int, float)
 
+# From the direct solve's finest level. Like the constants in tracking.py, stores do not record these.
 _DIRECT_WARPS = (1, 2, 3, 4)
 _DIRECT_ITERATIONS = (16, 12, 16)
 
