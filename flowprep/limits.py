@@ -40,3 +40,9 @@ def positive_number(name: str, value: object, high: float = 1e6) -> float:
     if not 0 < number <= high:
         raise FlowprepError(f"{name} is {value!r}; use a number above 0, up to {high:g}")
     return number
+
+
+def number_between(name: str, value: object, low: float, high: float) -> None:
+    """Refuse `value` unless it is a number from `low` to `high`."""
+    if not (low == 0 and value == 0 and value is not False) and positive_number(name, value, high) < low:
+        raise FlowprepError(f"{name} is {value!r}; use a number from {low:g} to {high:g}")

@@ -23,7 +23,7 @@ extern "C" __global__ void shrink(
     const float* finer, int fine_width, int fine_height, const int* slots, float* images, int width, int height, float zoom)
 {
     const int pitch = fine_width + 2 * BORDER;
-    const float* source = finer + (size_t)slots[blockIdx.y] * pitch * (fine_height + 2 * BORDER) + BORDER * (pitch + 1);
+    const float* source = first_pixel(finer, slots[blockIdx.y], fine_width, fine_height);
     fill_slot(slots, images, width, height, [&](int x, int y) {
         return bilinear(source, pitch, Between(x * zoom, fine_width), Between(y * zoom, fine_height));
     });
@@ -57,7 +57,7 @@ extern "C" __global__ void shrink_by_area(
     const float* finer, int fine_width, int fine_height, const int* slots, float* images, int width, int height)
 {
     const int pitch = fine_width + 2 * BORDER;
-    const float* source = finer + (size_t)slots[blockIdx.y] * pitch * (fine_height + 2 * BORDER) + BORDER * (pitch + 1);
+    const float* source = first_pixel(finer, slots[blockIdx.y], fine_width, fine_height);
     fill_slot(slots, images, width, height, [&](int x, int y) {
         const Cover across(x, width, fine_width), down(y, height, fine_height);
         float sum = 0.f;

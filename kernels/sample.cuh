@@ -2,6 +2,12 @@
 
 constexpr int BORDER = 4;  // replicated pixels around each pyramid image; devices/level.py has the same constant
 
+// Pixel (0, 0) of a slot of images: (slots, height + 2 BORDER, width + 2 BORDER).
+__device__ __forceinline__ const float* first_pixel(const float* images, int slot, int width, int height) {
+    const int pitch = width + 2 * BORDER;
+    return images + (size_t)slot * pitch * (height + 2 * BORDER) + BORDER * (pitch + 1);
+}
+
 // The two pixels around a position >= 0 on one axis, and the second one's weight. The far edge is replicated.
 struct Between {
     int first, second;

@@ -13,11 +13,6 @@ __device__ __forceinline__ Between clamped(float position, int size) {
     return Between(fminf(fmaxf(position, 0.f), size - 1.f), size);
 }
 
-__device__ __forceinline__ const float* first_pixel(const float* images, int slot, int width, int height) {
-    const int pitch = width + 2 * BORDER;
-    return images + (size_t)slot * pitch * (height + 2 * BORDER) + BORDER * (pitch + 1);
-}
-
 // The city-block distance between a field's vectors at two pixels.
 __device__ __forceinline__ float vector_gap(const float* field, int area, int one, int other) {
     return fabsf(field[other] - field[one]) + fabsf(field[area + other] - field[area + one]);

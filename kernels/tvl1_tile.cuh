@@ -59,8 +59,7 @@ __device__ __forceinline__ float2 start_flow(const Level& level, const float* __
 }
 
 __device__ __forceinline__ const float* image_in_slot(const Level& level, const float* images, int slot) {
-    const int pitch = level.width + 2 * BORDER;
-    return pinned(images + (size_t)slot * pitch * (level.height + 2 * BORDER) + BORDER * (pitch + 1));
+    return pinned(first_pixel(images, slot, level.width, level.height));
 }
 
 // (gx, gy, rho) at pixel (x, y) with flow (u, v).

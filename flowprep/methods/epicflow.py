@@ -7,14 +7,14 @@ import numpy as np
 
 from flowprep.devices import Array
 from flowprep.errors import FlowprepError
-from flowprep.limits import whole_number
+from flowprep.limits import number_between, whole_number
 from flowprep.methods.base import Memo, Method, Workspace
 from flowprep.methods.deepmatching import DeepMatcher, MatchingParams
 from flowprep.methods.edges import Lab, StructuredEdges, gradient_edges
 from flowprep.methods.geodesic import Cells
 from flowprep.methods.matches import Matches
 from flowprep.methods.planes import for_frames, gaussian, to_planes
-from flowprep.methods.variational import Solver, SolverParams, number_between
+from flowprep.methods.variational import Solver, SolverParams
 
 _FLAT_COST = 0.001  # of crossing a pixel with no edge
 

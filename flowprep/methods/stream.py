@@ -116,7 +116,7 @@ class FlowStream:
         window = self._window = self._window or self._shrinking(partial(self._new_window, height, width))
         taken = 0
         while taken < count:
-            waiting = sum(stretch.stop - stretch.start for stretch in self._stretches)
+            waiting = self._count_waiting()
             part = slice(taken, min(count, taken + window.batch_frames - waiting))
             self._waiting_frames.append({view: each[part] for view, each in frames.items()})
             start, stop = position + part.start, position + part.stop
@@ -125,7 +125,7 @@ class FlowStream:
             else:
                 self._stretches.append(_Stretch(wanted, start, stop, window.pushed + waiting - start))
             taken = part.stop
-            if waiting + stop - start == window.batch_frames:
+            if self._count_waiting() == window.batch_frames:
                 yield from self.flush()
 
     def flush(self) -> Iterator[Batch]:
@@ -133,8 +133,7 @@ class FlowStream:
         window = self._window
         if window is None or not self._stretches:
             return
-        waiting = sum(stretch.stop - stretch.start for stretch in self._stretches)
-        self.run_in_parts(waiting, partial(self._push, window))
+        self.run_in_parts(self._count_waiting(), partial(self._push, window))
         # Shortest first, because a method may build a long stride from what it kept of the shorter ones.
         spans = sorted(self._waiting_spans(), key=lambda span: abs(span.stride))
         for rows in slices(sum(span.length for span in spans), window.workspace.batch_pairs):
@@ -183,6 +182,9 @@ class FlowStream:
             if self._window:
                 self._window.workspace.batch_pairs = self._most_pairs
             self._device.release_memory()
+
+    def _count_waiting(self) -> int:
+        return sum(stretch.stop - stretch.start for stretch in self._stretches)
 
     def _new_window(self, height: int, width: int) -> Window:
         return Window(self._device, self._methods, height, width, self._strides, self._most_pairs)

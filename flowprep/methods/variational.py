@@ -13,7 +13,7 @@ import numpy as np
 
 from flowprep.devices import Array
 from flowprep.errors import FlowprepError
-from flowprep.limits import positive_number, whole_number
+from flowprep.limits import number_between, whole_number
 from flowprep.methods.base import Params, Workspace
 from flowprep.methods.matches import Matches
 from flowprep.methods.planes import D5, Filters, round_up, scratch, to_grey
@@ -22,11 +22,6 @@ from flowprep.methods.tiling import relax
 _SMALLEST_SIDE_PX = 26
 _TILE_X, _TILE_Y = 32, 16  # as in kernels/variational.cu
 _BUFFER_PLANES = (12, 6, 3, 2, 2, 2)  # tensors, system, pull and three flows
-
-
-def number_between(name: str, value: object, low: float, high: float) -> None:
-    if not (low == 0 and value == 0 and value is not False) and positive_number(name, value, high) < low:
-        raise FlowprepError(f"{name} is {value!r}; use a number from {low:g} to {high:g}")
 
 
 class Size(NamedTuple):

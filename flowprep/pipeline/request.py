@@ -9,7 +9,7 @@ from typing import Any
 from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, MAX_STRIDE, positive_number, whole_number
-from flowprep.methods import MethodSpec, method_class, method_spec, recorded_spec
+from flowprep.methods import MethodSpec, method_spec, recorded_spec
 from flowprep.store.codecs import DEFAULT_PRECISION_PX, FLOW_CODECS
 from flowprep.store.records import RGB_STACK, StackKey
 from flowprep.store.settings import Settings
@@ -88,12 +88,11 @@ class Request:
         return overrides
 
     def _method(self, name: str, overrides: dict[str, Any], stored: dict[str, Any] | None) -> dict[str, Any]:
-        presets = method_class(name).presets
-        method_spec(name, self.preset)
-        preset = self.preset if self.preset in presets else None
         if not stored:
-            return {"preset": preset or next(iter(presets)), "params": _as_json(method_spec(name, preset, overrides))}
-        if preset not in (None, stored["preset"]):
+            method = method_spec(name, self.preset, overrides)
+            return {"preset": method.preset, "params": _as_json(method)}
+        preset = method_spec(name, self.preset).preset
+        if preset == self.preset and preset != stored["preset"]:  # a preset that the method lacks asks nothing of it
             raise _contradiction(f"{name} preset", stored["preset"], preset)
         for key, value in _as_json(recorded_spec(name, stored, overrides)).items():
             if key in overrides and value != stored["params"].get(key):

@@ -1,12 +1,20 @@
-"""Twins of kernels/pyramid.cu, and the bilinear resampling that the solver shares."""
+"""Twins of kernels/pyramid.cu, and the bilinear resampling that the solvers share."""
 
 from typing import Any
 
 import numpy as np
 
 from flowprep.devices.cpu.jit import inline, jit
-from flowprep.devices.cpu.lanes import LANES, fma, gather_pairs, load, splat, store
+from flowprep.devices.cpu.lanes import LANES, floor, fma, gather_pairs, load, maximum, minimum, splat, store
 from flowprep.devices.level import BORDER
+
+
+@inline
+def between(position: Any, size: int) -> tuple[Any, Any]:
+    """The first of the two pixels around `position`, and the second one's weight. The edge is replicated."""
+    clamped = minimum(maximum(position, 0), size - 1)
+    first = minimum(floor(clamped), size - 2)
+    return first, clamped - first
 
 
 @jit

@@ -19,10 +19,10 @@ from flowprep.devices.cpu.lanes import (
     lane_numbers,
     load,
     load_within,
-    maximum,
     minimum,
     store,
 )
+from flowprep.devices.cpu.pyramid import between
 from flowprep.devices.level import BORDER
 
 
@@ -32,14 +32,6 @@ def _coordinates(at: int, width: int) -> tuple[Any, Any]:
     along = lane_numbers() + at % width
     rows_down = floor((along + 0.5) * (1 / width))
     return fma(rows_down, -width, along), rows_down + at // width
-
-
-@inline
-def _between(position: Any, size: int) -> tuple[Any, Any]:
-    """The first of the two pixels around `position`, and the second one's weight. The edge is replicated."""
-    clamped = minimum(maximum(position, 0), size - 1)
-    first = minimum(floor(clamped), size - 2)
-    return first, clamped - first
 
 
 @inline
@@ -59,8 +51,8 @@ def _add_step(so_far: np.ndarray, step: np.ndarray, out: np.ndarray) -> None:
         at = min(start, area - LANES)
         x, y = _coordinates(at, width)
         u, v = load(so_far, at), load(so_far, area + at)
-        column, across = _between(x + u, width)
-        row, down = _between(y + v, height)
+        column, across = between(x + u, width)
+        row, down = between(y + v, height)
         corners = fma(row, width, column)  # exact below 2 ** 24
         store(out, at, u + _bilinear(step, 0, width, corners, across, down))
         store(out, area + at, v + _bilinear(step, area, width, corners, across, down))
@@ -122,8 +114,8 @@ def cost(
             at = min(start, area - LANES)
             x, y = _coordinates(at, width)
             to_x, to_y = x + load(flow_u, at), y + load(flow_v, at)
-            column, across = _between(to_x, width)
-            row, down = _between(to_y, height)
+            column, across = between(to_x, width)
+            row, down = between(to_y, height)
             found = _bilinear(second, BORDER * (pitch + 1), pitch, fma(row, pitch, column), across, down)
             mismatch = minimum(absolute(found - load(first, at)), most_mismatch)
             margin = minimum(minimum(to_x, width - 1 - to_x), minimum(to_y, height - 1 - to_y))

@@ -63,12 +63,11 @@ def _weigh(w0: Any, w1: Any, w2: Any, w3: Any, a: Any, b: Any, c: Any, d: Any) -
 
 @jit
 def _linearise(state: np.ndarray, first: np.ndarray, second: np.ndarray, level: Level) -> None:
-    """Warp `second` by the flow, and write the data term times `gain`.
+    """Warp `second` by the flow, and write the data term times 2λθ.
 
     Interpolating central differences equals differencing interpolated values, so no gradient image is kept.
     """
-    pitch = first.shape[1]
-    height, width = first.shape[0] - 2 * BORDER, pitch - 2 * BORDER
+    width, height, pitch = level.width, level.height, first.shape[1]
     cells, gain = -(-width // LANES), np.float32(2 * level.lambda_theta)
     weights, corners = np.empty(4 * LANES, np.float32), np.empty(LANES, np.int32)
     columns = np.empty(LANES * LANES, np.float32)

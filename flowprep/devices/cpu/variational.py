@@ -7,7 +7,6 @@ import numpy as np
 from flowprep.devices.cpu.jit import jit
 from flowprep.devices.cpu.lanes import (
     LANES,
-    floor,
     fma,
     gather_pairs,
     if_less,
@@ -19,6 +18,7 @@ from flowprep.devices.cpu.lanes import (
     sqrt,
     store,
 )
+from flowprep.devices.cpu.pyramid import between
 
 EPSILON_SQUARED, ZETA_SQUARED = 1e-6, 0.01
 RING = 8  # rows of each derivative that are kept while an image is linearised
@@ -121,10 +121,9 @@ def linearise(
                 row, _ = _ring_row(front, height, 12 * line)
                 for x in range(0, width, LANES):
                     at = front * pitch + x
-                    to_x = minimum(maximum(lane_numbers() + x + load(field, at), 0), width - 1)
-                    to_y = minimum(maximum(load(field, area + at) + front, 0), height - 1)
-                    x0, y0 = minimum(floor(to_x), width - 2), minimum(floor(to_y), height - 2)
-                    corners, fx, fy = fma(y0, pitch, x0), to_x - x0, to_y - y0  # exact below 2 ** 24
+                    x0, fx = between(lane_numbers() + x + load(field, at), width)
+                    y0, fy = between(load(field, area + at) + front, height)
+                    corners = fma(y0, pitch, x0)  # exact below 2 ** 24
                     for c in range(3):
                         left, right = gather_pairs(second, c * area, corners)
                         upper = fma(fx, right - left, left)

@@ -8,7 +8,7 @@ import numpy as np
 from flowprep.devices import Array
 from flowprep.devices.level import Level
 from flowprep.methods.base import Memo, Method, Workspace
-from flowprep.methods.tvl1.params import PRESETS, TrackParams, TvL1Params
+from flowprep.methods.tvl1.params import TVL1_PRESETS, TrackParams, TvL1Params
 from flowprep.methods.tvl1.pyramids import Pyramids
 from flowprep.methods.tvl1.tracking import Tracker
 
@@ -18,7 +18,7 @@ _SECONDS_PER_PIXEL_ITERATION = {"cuda": 4e-12, "cpu": 5e-10}
 
 
 class TvL1(Method):
-    presets: ClassVar[dict[str, Any]] = PRESETS
+    presets: ClassVar[dict[str, Any]] = TVL1_PRESETS
 
     def __init__(self, params: TvL1Params, workspace: Workspace) -> None:
         super().__init__(params, workspace)

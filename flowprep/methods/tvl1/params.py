@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from flowprep.devices.level import Level
 from flowprep.errors import FlowprepError
-from flowprep.limits import positive_number, whole_number
+from flowprep.limits import number_between, positive_number, whole_number
 from flowprep.methods.base import Params
 
 Number = TypeVar("Number", int, float)
@@ -45,11 +45,11 @@ class TvL1Params(Params):
             positive_number("epsilon", self.epsilon, 10)
         if not isinstance(self.mask_outside, bool):
             raise FlowprepError(f"mask_outside is {self.mask_outside!r}; use true or false")
-        _check_range("step", self.step, 0.25, 0.95)
-        _check_range("tau", self.tau, 1e-3, 0.25)
-        _check_range("lambda_", self.lambda_, 1e-4, 100)
+        number_between("step", self.step, 0.25, 0.95)
+        number_between("tau", self.tau, 1e-3, 0.25)
+        number_between("lambda_", self.lambda_, 1e-4, 100)
         for theta in _each_level(self.theta):
-            _check_range("theta", theta, 1e-3, 10)
+            number_between("theta", theta, 1e-3, 10)
 
     def levels(self, height: int, width: int) -> list[Level]:
         """The pyramid's levels, finest first."""
@@ -91,10 +91,10 @@ class TrackParams(TvL1Params):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_range("blur", self.blur, 0.1, 1)
+        number_between("blur", self.blur, 0.1, 1)
         whole_number("finish_iterations", self.finish_iterations, 1, 10_000)
-        _check_range("finish_lambda", self.finish_lambda, 1e-4, 100)
-        _check_range("finish_theta", self.finish_theta, 1e-3, 10)
+        number_between("finish_lambda", self.finish_lambda, 1e-4, 100)
+        number_between("finish_theta", self.finish_theta, 1e-3, 10)
 
     def direct_levels(self, height: int, width: int) -> list[Level]:
         """A quick solve between the two ends of a long stride. It leaves out the two finest levels, if it can."""
@@ -122,12 +122,7 @@ def _at_level(schedule: Number | tuple[Number, ...], index: int) -> Number:
     return schedule[min(index, len(schedule) - 1)] if isinstance(schedule, tuple) else schedule
 
 
-def _check_range(name: str, value: object, low: float, high: float) -> None:
-    if positive_number(name, value, high) < low:
-        raise FlowprepError(f"{name} is {value!r}; use a number from {low} to {high}")
-
-
-PRESETS = {
+TVL1_PRESETS = {
     "track": TrackParams(
         scales=99,
         smallest=8,
