@@ -18,7 +18,7 @@ from flowprep.video.geometry import View
 Result = TypeVar("Result")
 Frames = Mapping[View, Array]  # the same (N, H, W) grey or (N, H, W, 3) RGB frames, in each method's view
 
-_SPARE_DEVICE_BYTES = 3 << 30
+SPARE_DEVICE_BYTES = 3 << 30  # of unused blocks that a process may keep from others on its GPU
 
 
 class OutOfMemoryError(FlowprepError, MemoryError):
@@ -112,7 +112,7 @@ class FlowStream:
         if self._window and (self._window.workspace.height, self._window.workspace.width) != (height, width):
             yield from self.flush()
             self._window = None
-            self._device.release_memory(_SPARE_DEVICE_BYTES)
+            self._device.release_memory(SPARE_DEVICE_BYTES)
         window = self._window = self._window or self._shrinking(partial(self._new_window, height, width))
         taken = 0
         while taken < count:

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowprep.correction import Correction
 from flowprep.devices import Device
-from flowprep.methods.stream import Batch, FlowStream, Wanted
+from flowprep.methods.stream import SPARE_DEVICE_BYTES, Batch, FlowStream, Wanted
 from flowprep.methods.window import FramesTooLargeError
 from flowprep.pipeline.jobs import Clip, Job, Outcome, Recipe, Sink
 from flowprep.pipeline.output import Output
@@ -27,6 +27,7 @@ def run_jobs(
 ) -> list[Outcome]:
     """Compute `jobs` into the recipe's sink, decoding and compressing on `cores` threads each."""
     input_bytes, output_bytes = _BUFFER_BYTES[device.kind]
+    device.release_memory(SPARE_DEVICE_BYTES)  # the last task's frames may have had another size
     with recipe.open_sink() as sink:
         output = Output(sink, cores, output_bytes)
         try:
