@@ -12,6 +12,9 @@ import numpy as np
 import flowprep
 from benchmarks.common import Setup, main, timed_command
 from flowprep.pipeline.request import PAPER_STRIDES
+from flowprep.store import Store
+from flowprep.store.receipts import RECEIPTS
+from flowprep.store.writing import settle
 from flowprep.video.encode import write_video
 from flowprep.video.generated import generated_frames
 
@@ -20,8 +23,10 @@ FIRST_READ = """
 import sys, time, flowprep
 started = time.perf_counter()
 store = flowprep.open_store(sys.argv[1])
-store[store.videos[123456]].flow(stride=4)[0]
-print(f"{time.perf_counter() - started:.2f} s for {len(store):,} videos")
+stack = store[store.videos[123456]].flow(stride=4)
+opened = time.perf_counter()
+stack[0]
+print(f"{opened - started:.2f} s for {len(store):,} videos; a first {stack.codec} field: {time.perf_counter() - opened:.2f} s")
 """
 
 
@@ -31,6 +36,7 @@ def kinetics_sized(setup: Setup) -> None:
     write_video(clip, [next(generated_frames("walk", 1, (16, 16)))] * 47)
     flowprep.extract(clip, store, strides=PAPER_STRIDES, device="cpu")
     model = shutil.move(next(store.glob("shards/*.h5")), setup.folder / "model.h5")
+    shutil.rmtree(store / RECEIPTS)
     with h5py.File(model) as file:
         (entry,) = json.loads(file["manifest"][:].tobytes())
     for shard in range(SHARDS):
@@ -43,13 +49,18 @@ def kinetics_sized(setup: Setup) -> None:
             del file["manifest"]
             file.create_dataset("manifest", data=np.frombuffer(json.dumps(manifest).encode(), np.uint8), compression=1)
     started = time.perf_counter()
-    flowprep.open_store(store)
+    opened = Store(store)
     print(f"rebuilding the index: {time.perf_counter() - started:.1f} s")
+    settle(opened)  # gives the copies their receipts
     first_read = subprocess.run([sys.executable, "-c", FIRST_READ, store], capture_output=True, text=True, check=True)
-    print(f"open_store and a first read, imports included: {first_read.stdout.strip()}")
+    print(f"open_store, imports included: {first_read.stdout.strip()}")
     rerun = timed_command("extract", videos, "-o", store)
     print(f"a rerun with nothing to do: {rerun.seconds:.1f} s; {rerun.output.splitlines()[-1]}")
     print(f"info: {timed_command('info', store).seconds:.1f} s")
+    print(f"ls --csv: {timed_command('ls', store, '--csv').seconds:.1f} s")
+    new = shutil.copy(clip, videos / "class0/new.mp4")
+    print(f"adding one video: {timed_command('extract', new, '--root', videos, '-o', store).seconds:.1f} s")
+    print(f"removing it: {timed_command('remove', store, 'class0/new.mp4', '--yes').seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ from flowprep.video.inputs import find_sources
 
 CASES = {"340x256": ((340, 256), 10, 65), "1280x720": ((1280, 720), 3, 15)}  # size, most videos, most frames
 LENGTH, BOUND_PX, ROUNDS = 10, 20, 9
-CODECS = ("exact", "jpeg")
+CODECS = ("packed", "exact", "jpeg")
 
 
 def jpeg_paths(folder: Path, start: int, count: int) -> list[str]:

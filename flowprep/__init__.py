@@ -7,19 +7,25 @@ from flowprep.errors import FlowprepError
 
 if TYPE_CHECKING:
     from flowprep.correction import correct
+    from flowprep.manage.copying import copy
+    from flowprep.manage.listing import ls
+    from flowprep.manage.removing import remove
     from flowprep.methods.arrays import optical_flow
     from flowprep.pipeline.extraction import extract
     from flowprep.store import open_store
 
 __version__ = "0.2.0.dev0"
-__all__ = ["FlowprepError", "correct", "extract", "open_store", "optical_flow"]
+__all__ = ["FlowprepError", "copy", "correct", "extract", "ls", "open_store", "optical_flow", "remove"]
 
 # Imported on first use, so that `flowprep --help` and trainers do not pay for Dask or Numba.
 _HOMES = {
+    "copy": "flowprep.manage.copying",
     "correct": "flowprep.correction",
     "extract": "flowprep.pipeline.extraction",
+    "ls": "flowprep.manage.listing",
     "open_store": "flowprep.store",
     "optical_flow": "flowprep.methods.arrays",
+    "remove": "flowprep.manage.removing",
 }
 
 

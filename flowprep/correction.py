@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from flowprep.devices import Array, Device, is_on_gpu
-from flowprep.devices.base import slices
 from flowprep.devices.foreign import adopt
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number
+from flowprep.slicing import slices
 
 DEFAULT_SCALE_PX = 20.0
 _FEWEST_PIXELS = 16  # the kernels work on whole vectors

@@ -1,7 +1,9 @@
 """The stated limits on input, and the checks that refuse what lies past them."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 from flowprep.errors import FlowprepError
 
@@ -46,3 +48,13 @@ def number_between(name: str, value: object, low: float, high: float) -> None:
     """Refuse `value` unless it is a number from `low` to `high`."""
     if not (low == 0 and value == 0 and value is not False) and positive_number(name, value, high) < low:
         raise FlowprepError(f"{name} is {value!r}; use a number from {low:g} to {high:g}")
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """An option that is None, one value or several, as a list."""
+    if values is None:
+        return []
+    items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not items:
+        raise FlowprepError(f"{name} is empty; give at least one, or leave it out")
+    return items

@@ -1,4 +1,8 @@
-"""Sizes and durations as people read them."""
+"""Sizes, durations and counts as people read them."""
+
+from collections.abc import Sequence
+
+_MOST_EXAMPLES = 5
 
 
 def format_bytes(count: float) -> str:
@@ -13,3 +17,13 @@ def format_seconds(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 video" or "1,200 videos"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(items: Sequence[str]) -> str:
+    """The first few, as examples."""
+    return ", ".join(items[:_MOST_EXAMPLES]) + ", ..." * (len(items) > _MOST_EXAMPLES)

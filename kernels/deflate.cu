@@ -3,7 +3,8 @@
 // Flow repeats the byte before, or one in the row above, so only those 8 distances are tried. That compresses
 // about as well as ISA-L's hash table does. An image is parsed greedily in segments, one thread each.
 //
-// data: (N, size) uint8, in rows of `row` >= 4 bytes.
+// data: (N, room) uint8, of which image n fills sizes[n] bytes, in rows of `row` >= 4 bytes. With `row` = 0 it has no rows,
+// and only runs are matched.
 // Launch: grid y = N, in the order of this file. devices/cuda/deflate.py does that. The CPU uses ISA-L instead.
 #include "common.cuh"
 
@@ -16,15 +17,17 @@ __device__ __forceinline__ int distance_of(int k, int row) { return k ? row + k 
 struct alignas(16) Repeats { unsigned same[DISTANCES]; };
 
 // repeats: (N, words). sums: (N, 2), zeroed, for Adler-32. Launch: one thread per 32 bytes.
-extern "C" __global__ void find_repeats(const unsigned char* data, int size, int row, Repeats* repeats, unsigned long long* sums) {
-    const int words = (size + 31) / 32, start = 32 * thread_number();
-    const unsigned char* const image = data + (size_t)blockIdx.y * size;
+extern "C" __global__ void find_repeats(
+    const unsigned char* data, int room, const int* sizes, int row, Repeats* repeats, unsigned long long* sums)
+{
+    const int size = sizes[blockIdx.y], words = (room + 31) / 32, start = 32 * thread_number();
+    const unsigned char* const image = data + (size_t)blockIdx.y * room;
     unsigned long long sum = 0, weighted = 0;
     if (start < size) {
         auto before = [&](int i) { return i >= 0 && i < size ? (int)image[i] : -1; };
         int above[32 + DISTANCES - 2], previous = before(start - 1);
 #pragma unroll
-        for (int i = 0; i < 32 + DISTANCES - 2; ++i) above[i] = before(start + i - row - 3);
+        for (int i = 0; i < 32 + DISTANCES - 2; ++i) above[i] = row ? before(start + i - row - 3) : -1;
         Repeats found = {};
         unsigned plain = 0, ramped = 0;
 #pragma unroll
@@ -59,13 +62,15 @@ __device__ __forceinline__ void each_symbol(int token, int row, Visit visit) {
 // tokens: (N, SEGMENT, segments) uint16. counts: (N, segments). frequencies: (N, SYMBOLS), zeroed.
 // Launch: one thread per segment; SYMBOLS ints of shared memory.
 extern "C" __global__ void parse(
-    const unsigned char* data, int size, int row, const Repeats* __restrict__ repeats, unsigned short* tokens, int* counts, int* frequencies)
+    const unsigned char* data, int room, const int* sizes, int row, const Repeats* __restrict__ repeats,
+    unsigned short* tokens, int* counts, int* frequencies)
 {
     int* const seen = shared_memory<int>();
     for (int i = threadIdx.x; i < SYMBOLS; i += blockDim.x) seen[i] = 0;
     __syncthreads();
-    const int segments = (size + SEGMENT - 1) / SEGMENT, segment = thread_number(), end = min(size, (segment + 1) * SEGMENT);
-    const Repeats* const words = repeats + (size_t)blockIdx.y * ((size + 31) / 32);
+    const int segments = (room + SEGMENT - 1) / SEGMENT, segment = thread_number();
+    const int end = min(sizes[blockIdx.y], (segment + 1) * SEGMENT);
+    const Repeats* const words = repeats + (size_t)blockIdx.y * ((room + 31) / 32);
     int count = 0;
     for (int at = segment * SEGMENT; at < end; ++count) {
         const int most = min(258, end - at);
@@ -85,7 +90,7 @@ extern "C" __global__ void parse(
             length += longest, alive = through;
         }
         length = min(length, most);
-        const int token = length < 3 ? data[(size_t)blockIdx.y * size + at] : 256 * (1 + best) + length - 3;
+        const int token = length < 3 ? data[(size_t)blockIdx.y * room + at] : 256 * (1 + best) + length - 3;
         tokens[((size_t)blockIdx.y * SEGMENT + count) * segments + segment] = token;
         each_symbol(token, row, [&](Symbol symbol) { atomicAdd(seen + symbol.number, 1); });
         at += length < 3 ? 1 : length;
@@ -195,7 +200,7 @@ struct BitWriter {
 // out: (N, pitch) words, zeroed: a stream's length in bytes, then the stream. Launch: one thread per segment.
 extern "C" __global__ void emit(
     const unsigned short* tokens, const int* counts, int segments, int row, const int* codes, const int* places,
-    const int* lengths, const unsigned long long* sums, int size, unsigned* out, int pitch)
+    const int* lengths, const unsigned long long* sums, const int* sizes, unsigned* out, int pitch)
 {
     const int segment = thread_number(), n = blockIdx.y;
     if (segment >= segments) return;
@@ -206,7 +211,7 @@ extern "C" __global__ void emit(
 
     body.put(codes[n * SYMBOLS + END] >> 4, codes[n * SYMBOLS + END] & 15);
     body.put(0, -body.filled & 7);
-    const unsigned adler = (size + sums[2 * n + 1]) % 65521 << 16 | (1 + sums[2 * n]) % 65521;
+    const unsigned adler = (sizes[n] + sums[2 * n + 1]) % 65521 << 16 | (1 + sums[2 * n]) % 65521;
     for (int shift = 24; shift >= 0; shift -= 8) body.put(adler >> shift & 255, 8);
 
     stream[-1] = lengths[n];

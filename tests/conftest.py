@@ -1,11 +1,13 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from flowprep.cli import main
 from flowprep.devices import NoCudaError, get_device
 from flowprep.devices.cuda import CudaDevice
 from tests.emulator import EmulatedRuntime
@@ -28,6 +30,20 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the third-party test data in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Run the command line in this process, and return its status, output and error output."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["flowprep", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return call
 
 
 def open_device(name, **limits):

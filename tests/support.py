@@ -1,28 +1,25 @@
 """Inputs and measures that many tests share."""
 
+import logging
 import subprocess
 import sys
 import zlib
-from functools import partial
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
 
 import flowprep
-from flowprep.devices import get_device
 from flowprep.methods import method_spec
 from flowprep.methods.arrays import solve_frames
-from flowprep.pipeline.engine import run_jobs
-from flowprep.pipeline.jobs import Recipe
-from flowprep.pipeline.plan import make_plan
-from flowprep.pipeline.request import Request, method_specs
-from flowprep.pipeline.shard_sink import open_shard_sink
-from flowprep.store.index import Index
-from flowprep.store.runs import run_folder
-from flowprep.store.settings import existing_settings, record_request, save_settings
+from flowprep.pipeline import task
+from flowprep.pipeline.runner import Observer
+from flowprep.store import RGB_STACK, Store, compaction, verifying
+from flowprep.store.writing import open_for_writing
 from flowprep.video.encode import write_video
-from flowprep.video.inputs import find_sources
 
 DATA = Path(__file__).parent / "data"
 
@@ -64,19 +61,49 @@ def write_lossless(path, frames, fps=25):
     return Path(path)
 
 
-def extract_here(inputs, store, device=None, root=None, **options):
-    """Fill a store in this process, without the second that a cluster takes to start. Options are Request's."""
-    store, request = Path(store).absolute(), Request(**options)
-    stored = existing_settings(store)
-    settings = request.resolve(stored)
-    plan = make_plan(find_sources(inputs, root), stored and Index(store), settings, retry_failed=False, upgrade=True)
-    save_settings(store, settings)
-    record_request(store, settings.requested)
-    with run_folder(store) as scratch:
-        sink = partial(open_shard_sink, store, scratch, settings.codec, settings.precision)
-        if plan.jobs:
-            run_jobs(plan.jobs, Recipe(settings.geometry, method_specs(settings), sink), device or get_device("cpu"), 2)
+@cache
+def own_client():
+    """A Dask cluster inside this process. It starts no worker process, and it sees what a test has patched."""
+    import dask
+    from distributed import Client
+
+    scheduler = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    worker = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 0, "worker_dashboard_address": "127.0.0.1:0"}
+    network = {"host": "127.0.0.1", "protocol": "tcp://", "silence_logs": logging.CRITICAL}
+    with dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}):
+        return Client(processes=False, set_as_default=False, **scheduler, **worker, **network)
+
+
+def extract(inputs, store, device=None, **options):
+    """`flowprep.extract` on that cluster. `device` is a device object, such as the emulator."""
+    with mock.patch.object(task, "_open_device", lambda *_: device) if device else nullcontext():
+        return flowprep.extract(inputs, store, client=own_client(), device="cpu", **options)
+
+
+def extracted(inputs, store, device=None, **options):
+    extract(inputs, store, device, **options)
     return flowprep.open_store(store)
+
+
+class Meanwhile(Observer):
+    """Calls `action` once a run has planned, and before it computes."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def message(self, text):
+        if text.startswith("Estimate"):
+            self.action()
+
+
+def verify(store):
+    return verifying.verify(Path(store))
+
+
+def compact(store):
+    """The bytes freed."""
+    with open_for_writing(Path(store), print) as destination:
+        return compaction.compact(destination).freed_bytes
 
 
 def run_cli(*arguments, **options):
@@ -93,6 +120,31 @@ def contents(store):
         video = opened[key]
         found[key] = (video.timestamps.tolist(), video.dropped_strides)
         for stack in video.stacks:
-            array = video.rgb() if stack.method == "rgb" else video.stack(stack)
+            array = video.rgb() if stack == RGB_STACK else video.stack(stack)
             found[key, stack] = (array.shape, zlib.crc32(array[:]))
     return found
+
+
+def write_raw(path, seed=0, changed=()):
+    """An uncompressed video of 120 frames whose bytes follow from whole numbers alone. `changed` frames are inverted.
+
+    The sampled digest of format 1 sees nothing of frames 40 to 50.
+    """
+    y, x = np.mgrid[:48, :64]
+    frames = [((x - t + 200) ** 2 // 9 + y * y // 5 + 31 * seed).astype(np.uint8) for t in range(120)]
+    body = b"".join(b"FRAME\n" + (~frame if t in changed else frame).tobytes() for t, frame in enumerate(frames))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(b"YUV4MPEG2 W64 H48 F25:1 Ip A1:1 Cmono\n" + body)
+    return Path(path)
+
+
+def files_of(folder):
+    """Every file's bytes, by its path inside `folder`."""
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def shards_of(store, key=None):
+    """The paths of the store's shards, or of those with an entry of `key`."""
+    index = Store(store).index
+    names = index.shards if key is None else {entry.shard for entry in index.entries(key)}
+    return sorted(index.store / "shards" / name for name in names)

@@ -35,14 +35,14 @@ def test_a_wrong_solver_is_not_timed(monkeypatch):
 @pytest.mark.parametrize("slow", ["decode", "solve", "compress", "write"])
 def test_the_slow_stage_is_named(device, slow):
     rates = {stage: Rate(1e6, 0, 0) for stage in ("decode", "solve", "correct", "compress", "write")}
-    assert _limit(rates | {slow: Rate(10, 0, 0)}, device)[0] == slow
+    assert _limit(rates | {slow: Rate(10, 0, 0)}, device, device.can_deflate)[0] == slow
 
 
 def test_the_standard_workload_has_4620_pairs():
     assert len(pairs_of([65] * 10, (1, 2, 4, 6, 8, 12, 15, 30, 45))) == 4620
 
 
-@pytest.mark.parametrize("codec", ["exact", "jpeg"])
+@pytest.mark.parametrize("codec", ["packed", "exact", "jpeg"])
 def test_the_later_stages_run_on_every_device(device, tmp_path, codec):
     settings, clips = Request(codec=codec).resolve(None), [panning(3, 16, 20)]
     rates = _after_solving(device, method_spec("tvl1"), clips, list(settings.requested), settings, tmp_path, 1)

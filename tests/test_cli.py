@@ -7,25 +7,10 @@ import sys
 import pytest
 
 import flowprep
-from flowprep.cli import main
 from flowprep.cli.progress import ProgressBar
 from tests.support import panning, run_cli, write_lossless
 
 NAMES = ["cat/0.avi", "dog/0.avi", "dog/#1_(a)&b;[c]!.avi", "dog/a:b.avi", "dog/猫 é.avi", os.fsdecode(b"dog/\xff.avi")]
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """Run the command line in this process, and return its status, output and error output."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["flowprep", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return call
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +55,7 @@ def test_info_correct_and_verify(messy, call, tmp_path):
         (4, 1, 6),
         (4, 5, 6),
     ]
-    assert "tvl1 stride 4, gamma 5: 6 in 6 videos, exact" in call("info", store)[1]
+    assert "tvl1 stride 4, gamma 5: 6 in 6 videos, packed, derived" in call("info", store)[1]
     assert call("info", store, "--failed")[1].splitlines()[1].startswith("gone.mp4\tread\t")
     os.truncate(next(store.glob("shards/*.h5")), 100)
     status, output, _ = call("verify", store)

@@ -11,7 +11,7 @@ from flowprep import FlowprepError, open_store
 from flowprep.store import Annotations, Sample, Span
 from flowprep.store.annotations import save_annotations
 from flowprep.train.framing import choose_fields
-from tests.support import extract_here, panning, write_lossless
+from tests.support import extracted, panning, write_lossless
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
@@ -24,7 +24,7 @@ def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
     for number, (key, count) in enumerate({"a.mkv": 24, "b.mkv": 20, "c.mkv": 16, "short.mkv": 3}.items()):
         write_lossless(folder / "videos" / key, panning(count, 48, 64, 2, 1, number, 3))
-    path = extract_here([folder / "videos"], folder / "store", strides=[1, 4], rgb=True).path
+    path = extracted([folder / "videos"], folder / "store", strides=[1, 4], rgb=True).path
     samples = [
         Sample("a.mkv", (0,), Span(5, 17, "frames"), splits={"1": "train", "2": "test"}),
         Sample("short.mkv", (1,), splits={"1": "train", "2": "train"}),

@@ -5,12 +5,14 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -20,12 +22,13 @@ import flowprep
 from flowprep.devices.hardware import choose_gpus
 from flowprep.errors import FlowprepError, NoGpuLeftError
 from flowprep.pipeline import cluster, seats, supervisor
-from flowprep.store import maintenance
+from flowprep.store import writer
 from tests import worker_faults
 from tests.conftest import open_device
-from tests.support import DATA, contents, extract_here, panning, run_cli, write_lossless
+from tests.support import DATA, compact, contents, extracted, panning, run_cli, verify, write_lossless
 
 OPTIONS = ["--stride", "1,2,5", "--gamma", "1,5", "--device", "cpu"]
+KILL_ROUNDS = range(int(os.environ.get("FLOWPREP_KILL_ROUNDS", 3)))
 FAULTY = (
     os.environ | worker_faults.ENVIRONMENT | {"PYTHONPATH": f"{DATA.parents[1]}:{os.environ.get('PYTHONPATH', '')}"}
 )
@@ -41,7 +44,7 @@ def videos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(videos, tmp_path_factory):
-    return contents(extract_here([videos], tmp_path_factory.mktemp("whole"), strides=[1, 2, 5], gammas=[1, 5]).path)
+    return contents(extracted([videos], tmp_path_factory.mktemp("whole"), strides=[1, 2, 5], gammas=[1, 5]).path)
 
 
 @contextmanager
@@ -78,10 +81,10 @@ def assert_rerun_completes(videos, store, undisturbed):
     if (store / "flowprep.json").exists():
         assert contents(store).items() <= undisturbed.items()
     assert run_cli("extract", videos, "-o", store, *OPTIONS).returncode == 0
-    assert contents(store) == undisturbed and not os.listdir(store / "tmp") and not maintenance.verify(store).damaged
+    assert contents(store) == undisturbed and not os.listdir(store / "tmp") and not verify(store).damaged
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FLOWPREP_KILL_ROUNDS", 3))))
+@pytest.mark.parametrize("seed", KILL_ROUNDS)
 def test_a_run_killed_at_a_random_moment_resumes_to_the_same_store(videos, undisturbed, tmp_path, seed):
     dice = random.Random(seed)
     with started("extract", videos, "-o", tmp_path, *OPTIONS) as client:
@@ -95,6 +98,36 @@ def test_a_run_killed_at_a_random_moment_resumes_to_the_same_store(videos, undis
         assert client.wait(120) in ((0,) if seed % 3 == 1 else (0, -signal.SIGKILL))
         wait_until(lambda: have_ended(workers), 20)
     assert_rerun_completes(videos, tmp_path, undisturbed)
+
+
+@pytest.fixture(scope="module")
+def wasteful(videos, tmp_path_factory):
+    """`undisturbed`, in many shards that also hold a superseded copy of a stride."""
+    store = tmp_path_factory.mktemp("wasteful")
+    with mock.patch.object(writer, "MOST_SHARD_BYTES", 100_000):
+        extracted(videos, store, strides=2, gammas=[1, 5], precision=1 / 16, codec="jpeg")
+        return extracted(videos, store, strides=[1, 2, 5], codec="packed").path
+
+
+@pytest.mark.parametrize("seed", KILL_ROUNDS)
+def test_remove_copy_and_compaction_killed_at_a_random_moment_can_be_rerun(wasteful, undisturbed, tmp_path, seed):
+    store, expected = tmp_path / "store", undisturbed
+    command = [["remove", store, "--gamma", 5, "--yes"], ["copy", wasteful, "-o", store, "--codec", "exact"],
+               ["verify", store, "--compact"]][seed % 3]  # fmt: skip
+    if command[0] != "copy":
+        shutil.copytree(wasteful, store)
+    if command[0] == "remove":
+        expected = {name: value for name, value in expected.items() if isinstance(name, str) or name[1].gamma == 1}
+    with started(*command) as process:
+        wait_until(lambda: list(store.glob("tmp/*")) or process.poll() is not None)
+        time.sleep(random.Random(seed).uniform(0, 0.3))
+    shown = contents(store)
+    assert shown.items() <= expected.items() if command[0] == "copy" else shown in (undisturbed, expected)
+    assert not verify(store).problems and run_cli(*command).returncode == 0
+    compact(store)
+    result = verify(store)
+    assert contents(store) == expected and not (result.problems or result.damaged or os.listdir(store / "tmp"))
+    assert result.items == sum(value[0][0] for name, value in expected.items() if isinstance(name, tuple))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -113,7 +146,7 @@ def test_two_runs_at_once_store_nothing_twice_over(videos, undisturbed, tmp_path
     with started(*arguments) as first, started(*arguments) as second:
         assert first.wait(200) == second.wait(200) == 0
     assert contents(tmp_path) == undisturbed
-    maintenance.compact(tmp_path)
+    compact(tmp_path)
     assert contents(tmp_path) == undisturbed
 
 
@@ -268,7 +301,7 @@ def test_an_unusable_gpu_is_explained(nine_gpus, tmp_path, monkeypatch):
 def test_a_run_on_a_real_gpu(videos, tmp_path):
     device = open_device("cuda")
     assert run_cli("extract", videos, "-o", tmp_path / "a", "--stride", "1,5", "--gamma", "1,5").returncode == 0
-    extract_here([videos], tmp_path / "b", device, strides=[1, 5], gammas=[1, 5])
+    extracted([videos], tmp_path / "b", device, strides=[1, 5], gammas=[1, 5])
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 

@@ -10,7 +10,7 @@ from flowprep import FlowprepError
 from flowprep.datasets import attach, read_dataset
 from flowprep.store import Sample, Span
 from flowprep.store.matching import Naming, match
-from tests.support import extract_here, panning, run_cli, write_lossless
+from tests.support import extract, extracted, panning, run_cli, write_lossless
 
 
 def read(tmp_path, dataset, files):
@@ -28,7 +28,7 @@ def roles(annotations, split):
 def store_of(tmp_path, *keys):
     for number, key in enumerate(keys):
         write_lossless(tmp_path / "videos" / key, panning(6, 16, 16, seed=number))
-    return extract_here([tmp_path / "videos"], tmp_path / "store").path
+    return extracted([tmp_path / "videos"], tmp_path / "store").path
 
 
 def test_the_published_files_give_the_published_counts(shared_data):
@@ -238,3 +238,14 @@ def test_labels_change_without_flow_and_classes_keep_their_numbers(tmp_path):
     assert opened.classes == ["bee", "ant"] and [sample.labels for sample in opened.samples] == [(1,), (0,)]
     assert opened["a.avi"].frame_range(opened.samples[0].span) == range(1, 5)
     assert sorted((store / "shards").iterdir()) == shards
+
+
+def test_a_span_past_a_videos_end_is_reported_whenever_the_two_meet(tmp_path):
+    for name in "ab":
+        write_lossless(tmp_path / f"in/{name}.avi", panning(25, 16, 16))
+    (tmp_path / "labels.csv").write_text(
+        "video,label,start_seconds,end_seconds\na.avi,x,0,1\na.avi,x,0.5,3\nb.avi,y,2,4\n"
+    )
+    first = extract(tmp_path / "in/a.avi", tmp_path / "store", annotations=tmp_path / "labels.csv")
+    assert first.notes[-1].endswith("1 sample (a.avi to 3 seconds)")
+    assert extract(tmp_path / "in", tmp_path / "store").notes[-1].endswith("(a.avi to 3 seconds, b.avi to 4 seconds)")

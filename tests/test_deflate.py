@@ -1,5 +1,6 @@
 import zlib
 
+import deflate
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,20 +8,22 @@ from hypothesis import strategies as st
 
 from flowprep.correction import Correction
 from flowprep.devices import get_device
-from flowprep.devices.cuda.deflate import deflate
-from flowprep.store import codecs
+from flowprep.store.codecs import FLOW_CODECS
+from flowprep.store.codecs.base import finished_stream
 from tests.support import cases
 
 
 def streams_of(device, images):
-    return [codecs.encode_field("exact", row) for row in device.download(deflate(device, device.upload(images)))]
+    sizes = device.upload(np.full(len(images), images[0].size, np.int32))
+    rows = device.deflate(device.upload(images.reshape(len(images), -1)), sizes, images.shape[-1])
+    return list(map(finished_stream, device.download(rows)))
 
 
 def assert_round_trips(device, images):
     for image, stream in zip(images, streams_of(device, images), strict=True):
         inflater = zlib.decompressobj()
         assert inflater.decompress(stream) == image.tobytes() and inflater.eof and not inflater.unused_data
-        assert codecs._inflate(stream, image.size) == image.tobytes()
+        assert deflate.zlib_decompress(stream, image.size) == image.tobytes()
 
 
 @given(height=st.integers(1, 40), width=st.integers(4, 700), spread=st.floats(0, 3), seed=st.integers(0, 999))
@@ -44,5 +47,5 @@ def test_real_flow_compresses_about_as_well_as_on_the_cpu(cuda_device, shared_da
     flow = np.stack([case["fixed"] for name, case in golden.items() if name.endswith("340x256")]).astype(np.float32)
     planes = Correction(gamma).quantise(get_device("cpu"), flow, 1 / 16)
     assert_round_trips(cuda_device, planes)
-    on_cpu = sum(len(codecs.encode_field("exact", each)) for each in planes)
+    on_cpu = sum(len(FLOW_CODECS["exact"].encode(each)) for each in planes)
     assert sum(map(len, streams_of(cuda_device, planes))) < 1.15 * on_cpu

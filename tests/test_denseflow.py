@@ -1,3 +1,4 @@
+import json
 import os
 from functools import partial
 
@@ -17,7 +18,7 @@ from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.store import StackKey
 from flowprep.video.sources import Source
-from tests.support import DATA, cases, panning, run_cli, write_lossless
+from tests.support import DATA, cases, panning, run_cli, write_lossless, write_raw
 
 FRAMES = panning(5, 32, 48, 2, -1)
 
@@ -71,7 +72,7 @@ def test_each_save_type_holds_backward_flow_on_each_device(tmp_path, device, sav
     job = Job(Source("a", str(write_lossless(tmp_path / "a.mkv", frames))), (StackKey("tvl1", -1),))
     for kind in {save_type, "h5"}:
         sink = partial(open_file_sink, tmp_path, tmp_path, Options("tvl1", -1, 1.5, kind), False)
-        run_jobs([job], Recipe(Resizing(), {"tvl1": method}, sink), device, 2)
+        run_jobs([job], Recipe(Resizing(), {"tvl1": method}), sink, device, 2)
     with h5py.File(tmp_path / "a_m1.h5") as file:
         assert sorted(file) == [f"flow_{axis}_m1_0000{i}" for axis in "xy" for i in (1, 2)]
         flow = np.stack([file[f"flow_{axis}_m1_00002"][:] for axis in "xy"])
@@ -132,6 +133,26 @@ def test_markers_skip_only_what_was_written_with_the_same_settings(tmp_path):
     assert done(step=1) == 1
     (tmp_path / "out/.done/a.b").write_text("")  # as denseflow leaves it
     assert [done(step=1), done(step=3)] == [0, 1]
+
+
+def test_markers_notice_a_change_anywhere_in_a_video(tmp_path):
+    video, marker = write_raw(tmp_path / "a.y4m"), tmp_path / "out/.done/a"
+    (tmp_path / "list.txt").write_text(str(video))
+
+    def rerun():
+        report = denseflow(tmp_path / "list.txt", tmp_path / "out", Options(step=118), device="cpu")
+        return report.done, report.unverified
+
+    assert rerun() == (1, [])
+    write_raw(video)
+    assert rerun() == (0, [])
+    write_raw(video, changed=[45])
+    assert rerun() == (1, [])
+    record = json.loads(marker.read_text().splitlines()[-1])
+    marker.write_text(json.dumps(record | {"format_version": 1, "source": record["source"]["digest"]}))  # of 0.1.0
+    assert rerun() == (0, [])
+    os.utime(marker, (0, 0))
+    assert rerun() == (0, ["a"])
 
 
 def test_a_trimmed_video_leaves_none_of_its_earlier_fields(tmp_path):

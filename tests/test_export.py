@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 
@@ -13,8 +14,7 @@ from flowprep.export import export, exporting
 from flowprep.export.names import output_names
 from flowprep.store import Annotations, Sample, Span
 from flowprep.store.annotations import save_annotations
-from flowprep.video.geometry import Geometry
-from tests.support import extract_here, panning, run_cli, write_lossless
+from tests.support import extracted, panning, run_cli, write_lossless
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def store(tmp_path_factory):
     videos = {"air guitar/a b.mkv": 12, "golf/c.mkv": 9, "golf/c.avi": 5, "golf/short.mkv": 3}
     for number, (key, count) in enumerate(videos.items()):
         write_lossless(folder / "videos" / key, panning(count, 32, 48, 2, -1, number, 3))
-    return extract_here([folder / "videos"], folder / "store", strides=[1, 3], rgb=True)
+    return extracted([folder / "videos"], folder / "store", strides=[1, 3], rgb=True)
 
 
 def rows(path):
@@ -94,8 +94,8 @@ def test_i3d_wants_its_rate_and_size(store, tmp_path):
     export(store, tmp_path / "forced", "i3d", force=True)
     forced = np.load(tmp_path / "forced/golf/short.npy")
     assert np.median(forced, axis=(0, 1, 2, 3)) == pytest.approx(np.array([2, -1]) * 7 / 20, abs=0.03)
-    options = {"geometry": Geometry(short_side=256, fps=25), "rgb": True}
-    fitting = extract_here([store["golf/short.mkv"].source], tmp_path / "store", **options)
+    options = {"short_side": 256, "fps": 25, "rgb": True}
+    fitting = extracted([store["golf/short.mkv"].source], tmp_path / "store", **options)
     export(fitting, tmp_path / "out", "i3d", bound=10, rgb=True)
     expected = np.clip(fitting["short.mkv"].flow()[:, :, 16:240, 80:304] / 10, -1, 1).transpose(0, 2, 3, 1)
     assert np.array_equal(np.load(tmp_path / "out/short.npy"), expected[None])
@@ -136,7 +136,7 @@ def test_a_list_that_the_user_added_is_not_overwritten(store, tmp_path):
 
 def test_the_default_stride_is_the_chosen_methods(store, tmp_path):
     for method, stride in (("dis", 1), ("farneback", 2)):
-        mixed = extract_here([store["golf/c.avi"].source], tmp_path / "store", methods=[method], strides=[stride])
+        mixed = extracted([store["golf/c.avi"].source], tmp_path / "store", methods=[method], strides=[stride])
     with pytest.raises(FlowprepError, match="dis and farneback flow; choose one with --method"):
         export(mixed, tmp_path / "out", "flo")
     assert export(mixed, tmp_path / "out", "flo", method="farneback").stack.stride == 2
@@ -152,3 +152,17 @@ def test_every_key_gets_its_own_name_inside_the_folder(keys):
     for name in names:
         assert name.split() == [name]
         assert all(part not in ("", ".", "..") and len(part.encode()) < 255 for part in name.split("/"))
+
+
+def test_videos_can_be_chosen_and_a_class_is_one_line(store, tmp_path, call):
+    path = shutil.copytree(store.path, tmp_path / "store")
+    classes = ["two\nlines", "odd\u2028break\r\nhere", "plain"]
+    roles = zip(store.videos, ["train", "test", "train", "train"])
+    samples = [Sample(key, (n % 3,), splits={"1": role}) for n, (key, role) in enumerate(roles)]
+    save_annotations(path, Annotations(classes, samples, "csv"))
+    assert (
+        call("export", path, "-o", tmp_path / "out", "--format", "flo", "--match", "golf/c*", "--split", "train")[0]
+        == 0
+    )
+    assert rows(tmp_path / "out/all.txt") == [("golf/c.mkv", 8, 2)] and os.listdir(tmp_path / "out/golf") == ["c.mkv"]
+    assert (tmp_path / "out/classes.txt").read_text().splitlines() == ["two lines", "odd break here", "plain"]

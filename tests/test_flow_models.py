@@ -23,7 +23,7 @@ from flowprep.train.runs import load_run
 from flowprep.train.splits import make_protocol
 from flowprep.train.workspace import Workspace, open_workspace
 from flowprep.video.decode import read_video
-from tests.support import extract_here, run_cli, write_lossless
+from tests.support import extracted, run_cli, write_lossless
 from tests.training_support import (
     CLASSES,
     annotate,
@@ -111,14 +111,14 @@ def test_a_rerun_trains_only_what_changed(root, copy, tmp_path):
     assert files() == first
     annotate(copy.path, with_labels(copy.samples, [(1 - each.labels[0],) for each in copy.samples]))
     assert len(files()) == 2
-    extract_here([root / "videos"], copy.path, strides=1, precision=1 / 64)
+    extracted([root / "videos"], copy.path, strides=1, precision=1 / 64)
     assert len(files()) == 3
 
 
 def test_defaults_follow_the_store_and_several_gammas_are_compared_with_the_original(root, tmp_path):
     videos = [root / "videos/left/00.mkv"]
-    extract_here(videos, tmp_path, methods="tvl1", strides=1, gammas=[0.5, 5], scale=4)
-    store = extract_here(videos, tmp_path, methods="dis", strides=2, gammas=[1, 5], scale=4)
+    extracted(videos, tmp_path, methods="tvl1", strides=1, gammas=[0.5, 5], scale=4)
+    store = extracted(videos, tmp_path, methods="dis", strides=2, gammas=[1, 5], scale=4)
     assert FlowOptions(stride=2, gammas=[5]).stacks(store) == [StackKey("dis", 2, 5, 4)]
     assert [key.gamma for key in FlowOptions(stride=2, gammas=[5, 0.5]).stacks(store)] == [5, 0.5, 1]
     said, stacks = [], FlowOptions(gammas=[0.5, 5]).stacks(store)
@@ -128,7 +128,7 @@ def test_defaults_follow_the_store_and_several_gammas_are_compared_with_the_orig
 
 def test_no_fold_divides_a_video_or_its_copies(root, copy, tmp_path):
     shutil.copy(root / "videos/left/00.mkv", tmp_path / "again.mkv")
-    extract_here([tmp_path / "again.mkv"], copy.path)
+    extracted([tmp_path / "again.mkv"], copy.path)
     spans = [Sample("left/01.mkv", (0,), Span(n, n + 5, "frames"), group) for n, group in enumerate(["a", "b", None])]
     annotate(copy.path, [Sample("again.mkv", (0,)), copy.samples[0], *spans, *copy.samples[2:]])
     protocol = open_workspace(copy.path, tmp_path / "run", folds=24).protocol
@@ -227,7 +227,7 @@ def test_a_faulty_features_file_is_refused_before_a_run_is_made(copy, tmp_path, 
 def test_what_a_store_lacks_is_named(tmp_path):
     for n, name in enumerate(CLASSES * 2):
         write_lossless(tmp_path / f"videos/{name}/{n}.mkv", moving_patch(name, n, frames=4))
-    store, run = extract_here([tmp_path / "videos"], tmp_path / "store").path, tmp_path / "run"
+    store, run = extracted([tmp_path / "videos"], tmp_path / "store").path, tmp_path / "run"
     for model, options, message in [
         ("idt", (), "flowprep extract .* --rgb"),
         ("two-stream", (), "flowprep extract .* --rgb"),
@@ -237,7 +237,7 @@ def test_what_a_store_lacks_is_named(tmp_path):
     ]:
         with pytest.raises(FlowprepError, match=message):
             train(model, store, run, *options)
-    extract_here([tmp_path / "videos"], store, rgb=True)
+    extracted([tmp_path / "videos"], store, rgb=True)
     with pytest.raises(FlowprepError, match="0 moving tracks"):
         train("idt", store, run)
     with pytest.raises(FlowprepError, match="cannot load the RGB model"):

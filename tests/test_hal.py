@@ -19,7 +19,7 @@ from flowprep.train.hal.training import HalOptions, Targets, fit_hal
 from flowprep.train.networks.i3d import I3d
 from flowprep.train.splits import assign_folds, make_protocol
 from flowprep.train.workspace import Workspace, open_workspace
-from tests.support import extract_here
+from tests.support import extracted
 from tests.training_support import (
     annotate,
     make_store,
@@ -122,7 +122,7 @@ def test_ties_go_to_the_smaller_stride_then_gamma_nearest_1_and_dropped_strides_
 
 
 def test_dominant_motion_is_a_candidate_where_it_is_stored(root, copy):
-    store = extract_here(
+    store = extracted(
         [root / "videos/left/00.mkv"], copy.path, root=root / "videos", methods="dis", strides=2, remove_dominant=True
     )
     candidates = SelectorOptions().candidates(store)
@@ -250,7 +250,7 @@ def test_a_selection_that_does_not_belong_to_the_split_is_refused(root, copy, tm
 
 def test_a_selection_is_refused_when_its_training_video_is_tested_under_another_name(root, copy, tmp_path):
     shutil.copy(root / "videos/left/00.mkv", tmp_path / "renamed.mkv")
-    extract_here([tmp_path / "renamed.mkv"], copy.path)
+    extracted([tmp_path / "renamed.mkv"], copy.path)
     annotate(copy.path, [Sample("renamed.mkv", (0,), splits={"1": "test"}), *copy.samples[1:]])
     with pytest.raises(FlowprepError, match="used the labels of 1 videos"):
         train("hal", copy.path, tmp_path / "run", *HAL, "--selection", root / "selection")

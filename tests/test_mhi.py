@@ -26,8 +26,7 @@ from flowprep.train.runs import load_run
 from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
 from flowprep.video.generated import generated_frames
-from flowprep.video.geometry import Geometry
-from tests.support import DATA, extract_here, run_cli, texture, write_lossless
+from tests.support import DATA, extracted, run_cli, texture, write_lossless
 
 MOVES = {"left": (-1, 0), "right": (1, 0), "down": (0, 1), "still": (0, 0)}
 PEOPLE = ("ann", "bob", "cy")
@@ -49,7 +48,7 @@ def folder(tmp_path_factory):
     for number, move in enumerate(MOVES):
         for seed, person in enumerate(PEOPLE, 3 * number):
             write_lossless(folder / "videos" / move / f"{person}_1.mkv", clip(move, seed))
-    extract_here([folder / "videos"], folder / "store", rgb=True, geometry=Geometry((64, 64), fps=25))
+    extracted([folder / "videos"], folder / "store", rgb=True, size=(64, 64), fps=25)
     train_mhi(folder / "store", folder / "run", group_by=PERSON)
     return folder
 
@@ -73,16 +72,34 @@ def test_predict_applies_the_stores_size_and_rate(folder, tmp_path, move):
 
 
 def test_a_store_of_videos_at_their_own_size_still_gives_a_new_video_its_size(folder, tmp_path):
-    store = extract_here([folder / "videos"], tmp_path / "store", strides=[45], rgb=True)
+    store = extracted([folder / "videos"], tmp_path / "store", flow=False, rgb=True)
     train_mhi(store.path, tmp_path / "run", recipe="classic", folds=2, split="1")
     small = write_lossless(tmp_path / "small.mkv", clip("down", 21))
     large = write_lossless(tmp_path / "large.mkv", clip("down", 21).repeat(3, 1).repeat(3, 2))
     assert predict(tmp_path / "run", large) == predict(tmp_path / "run", small)
 
 
+def test_predict_takes_several_videos_and_folders_of_them(folder, tmp_path, call):
+    left, down = (write_lossless(tmp_path / f"new/{move}.mkv", clip(move, 21)) for move in ("left", "down"))
+    status, output, _ = call("predict", folder / "run", left, down, "--json")
+    assert status == 0 and json.loads(output) == {str(each): predict(folder / "run", each) for each in (left, down)}
+    (tmp_path / "new/bad.mp4").touch()
+    write_lossless(tmp_path / "new/brief.mkv", clip("left", 21)[:1])
+    status, output, errors = call("predict", folder / "run", tmp_path / "new", "-o", tmp_path / "out")
+    assert status == 1 and [line.split()[:2] for line in output.splitlines()] == [
+        [str(down), "down"],
+        [str(left), "left"],
+    ]
+    assert errors.count("Failed: ") == 2 and {each.name for each in (tmp_path / "out").iterdir()} == {
+        "down.mp4",
+        "left.mp4",
+    }
+    assert call("predict", folder / "run", left)[1].startswith("left ")
+
+
 def test_predict_computes_the_flow_that_the_store_would_hold(folder, tmp_path):
     video = write_lossless(tmp_path / "long.mkv", np.concatenate([clip("left", 1), clip("down", 1)] * 2))
-    store = extract_here([video], tmp_path / "store", strides=[2], gammas=[5], overrides={"warps": 1})
+    store = extracted([video], tmp_path / "store", strides=[2], gammas=[5], overrides={"warps": 1})
     run = replace(load_run(folder / "run"), methods=store.settings.methods)
     chunks = list(Footage(run, video, "cpu").flow(StackKey("tvl1", 2, 5.0)))
     assert len(chunks) > 1 and np.abs(np.concatenate(chunks) - store["long.mkv"].flow(2, 5)[:]).max() <= 1 / 32 + 1e-4
@@ -158,7 +175,7 @@ def test_spans_are_samples(tmp_path, options):
         )
         samples += [Sample(f"{seed}.mkv", (n,), Span(26 * i, 26 * i + 26, "frames")) for i, n in enumerate(order)]
     samples.append(Sample("0.mkv", (0,), Span(100, 101, "seconds")))
-    store = extract_here([tmp_path / "videos"], tmp_path / "store", rgb=True, strides=[40])
+    store = extracted([tmp_path / "videos"], tmp_path / "store", rgb=True, strides=[40])
     save_annotations(store.path, Annotations(["down", "right"], samples))
     metrics = train_mhi(store.path, tmp_path / "run", folds=2, **options)
     assert len(metrics["predictions"]) == 9
@@ -168,7 +185,7 @@ def test_spans_are_samples(tmp_path, options):
 
 
 def test_stored_corrected_flow_is_not_corrected_again(folder, tmp_path):
-    store = extract_here([folder / "videos/left/ann_1.mkv"], tmp_path / "store", gammas=[5])
+    store = extracted([folder / "videos/left/ann_1.mkv"], tmp_path / "store", gammas=[5])
     masks = Recipe("classic", sources=["flow"]).candidates(store).mask
     assert masks == [Mask("flow", StackKey("tvl1", 1, 5.0), theta) for theta in (1, 4.52)]
     found = [motion.moving for motion, _ in stored_motions(store["ann_1.mkv"], None, masks)]
@@ -177,7 +194,7 @@ def test_stored_corrected_flow_is_not_corrected_again(folder, tmp_path):
 
 def test_a_store_that_lacks_something_names_the_command_that_adds_it(folder, tmp_path):
     videos = shutil.copytree(folder / "videos", tmp_path / "my videos", ignore=shutil.ignore_patterns("still", "left"))
-    store = extract_here([videos], tmp_path / "store", strides=[20]).path
+    store = extracted([videos], tmp_path / "store", strides=[20]).path
     for options, missing in (
         ({"recipe": "classic"}, "--rgb"),
         ({}, "--method tvl1 --stride 1 --gamma 1 --keep-dominant"),
@@ -186,12 +203,12 @@ def test_a_store_that_lacks_something_names_the_command_that_adds_it(folder, tmp
             train_mhi(store, tmp_path / "run", **options)
         command = shlex.split(str(error.value).partition("add it with: ")[2])
         assert command == ["flowprep", "extract", str(videos), "-o", str(store), *missing.split()]
-    unlabelled = extract_here([videos / "down"], tmp_path / "flat", strides=[25]).path
+    unlabelled = extracted([videos / "down"], tmp_path / "flat", strides=[25]).path
     with pytest.raises(FlowprepError, match=r"no labels.*flowprep extract -o .* --annotations"):
         train_mhi(unlabelled, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
-    extract_here([videos], store, strides=[1])
+    extracted([videos], store, strides=[1])
     assert train_mhi(store, tmp_path / "run", folds=2, thetas=[0.5], taus=[10])["accuracy"] == 1
     assert next(iter(predict(tmp_path / "run", folder / "videos/down/cy_1.mkv", tmp_path / "out.mp4"))) == "down"
     assert predict(tmp_path / "run", folder / "videos/still/cy_1.mkv") == {}
@@ -233,7 +250,7 @@ def test_the_walkthrough_runs(tmp_path):
 
 def test_both_recipes_learn_weizmann(shared_data, tmp_path):
     """Frames alone and three folds, to be quick; benchmarks/mhi.py runs the whole protocol."""
-    extract_here([shared_data / "weizmann"], tmp_path / "store", rgb=True, strides=[200])
+    extracted([shared_data / "weizmann"], tmp_path / "store", rgb=True, strides=[200])
     options = {"group_by": PERSON, "folds": 3, "taus": [20]}
     assert train_mhi(tmp_path / "store", tmp_path / "classic", recipe="classic", **options)["accuracy"] >= 0.75
     assert train_mhi(tmp_path / "store", tmp_path / "default", classifiers=["svm"], **options)["accuracy"] >= 0.9

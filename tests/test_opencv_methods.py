@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import flowprep
-from tests.support import extract_here, flow_on, panning, write_lossless
+from tests.support import extracted, flow_on, panning, write_lossless
 
 OPENCV = {
     "farneback": lambda first, second: cv2.calcOpticalFlowFarneback(first, second, None, 0.5, 5, 15, 3, 5, 1.2, 0),
@@ -31,7 +31,7 @@ def test_small_and_narrow_frames(options, size):
 
 def test_they_share_a_store_and_take_parameters(tmp_path):
     video = write_lossless(tmp_path / "a.mkv", panning(3, 64, 64))
-    store = extract_here([video], tmp_path / "store", methods=list(OPENCV), overrides={"farneback.winsize": 21})
+    store = extracted([video], tmp_path / "store", methods=list(OPENCV), overrides={"farneback.winsize": 21})
     assert store.settings.methods["farneback"]["params"]["winsize"] == 21
     assert [np.median(store["a.mkv"].flow(method=method)[:, 0]) for method in OPENCV] == [1, 1]
     with pytest.raises(flowprep.FlowprepError, match="use one of ultrafast"):

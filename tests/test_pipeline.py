@@ -21,7 +21,7 @@ from flowprep.store import StackKey
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import Probe
 from flowprep.video.sources import Source
-from tests.support import extract_here, flow_on, panning, texture, write_lossless
+from tests.support import extracted, flow_on, panning, texture, write_lossless
 
 QUICK = {"scales": 2, "warps": 1, "iterations": 4}
 SET_QUICK = {f"tvl1.{name}": value for name, value in QUICK.items()}
@@ -48,8 +48,8 @@ class MemorySink:
 
 def run_into_memory(jobs, device, cores=2, **options):
     sink = MemorySink()
-    recipe = Recipe(Geometry(), {"tvl1": method_spec("tvl1", None, QUICK)}, lambda: nullcontext(sink), **options)
-    return sink, run_jobs(jobs, recipe, device, cores)
+    recipe = Recipe(Geometry(), {"tvl1": method_spec("tvl1", None, QUICK)}, **options)
+    return sink, run_jobs(jobs, recipe, lambda: nullcontext(sink), device, cores)
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_stored_fields_are_within_half_a_step(device, tmp_path, remove_dominant)
     frames = np.concatenate([black, black, scene // 40, scene, texture(24, 33, seed=1)[None]])  # fade and cut
     write_lossless(tmp_path / "in/a.mkv", frames)
     options = {"strides": [1, 4], "gammas": [0.5, 1, 5], "remove_dominant": remove_dominant, "overrides": SET_QUICK}
-    video = extract_here([tmp_path / "in"], tmp_path / "store", device, **options)["a.mkv"]
+    video = extracted([tmp_path / "in"], tmp_path / "store", device, **options)["a.mkv"]
     assert len(video.stacks) == 6
     for stack in video.stacks:
         stored = video.flow(stack.stride, stack.gamma, remove_dominant=remove_dominant)
@@ -165,7 +165,7 @@ def test_frame_folders_in_natural_order(tmp_path, count, suffix):
         cv2.imwrite(str(path), texture(16, 20, seed))
     device = get_device("cpu")
     device.batch_pixels = 512 * 16 * 20
-    stored = extract_here([tmp_path / "in"], tmp_path / "store", device, overrides=SET_QUICK)["clip"].flow()
+    stored = extracted([tmp_path / "in"], tmp_path / "store", device, overrides=SET_QUICK)["clip"].flow()
     flow = flowprep.optical_flow(np.stack([cv2.imread(str(path), 0) for path in paths]), device="cpu", **QUICK)
     assert len(stored) == count - 1 and np.abs(stored[:] - flow).max() <= 1 / 32
 
@@ -175,7 +175,7 @@ def planned(lengths, kind, workers, strides=(1, 4)):
     works = [
         balance.Work(Job(Source(str(n), ""), stacks), Probe(t, 340, 256, 340 * 256)) for n, t in enumerate(lengths)
     ]
-    costs = balance.Costs(Recipe(Geometry(), {"tvl1": method_spec("tvl1")}, None), kind, cores=1, sharing=1)
+    costs = balance.Costs(Recipe(Geometry(), {"tvl1": method_spec("tvl1")}), kind, cores=1, sharing=1)
     tasks = balance.make_tasks(works, costs, workers)
     return tasks, [sum(costs(balance.Work(job, works[int(job.source.key)].video)) for job in jobs) for jobs in tasks]
 

@@ -8,12 +8,13 @@ import pytest
 from flowprep import FlowprepError
 from flowprep.plots.showing import show
 from flowprep.plots.wheel import draw_wheel, flow_colours
-from tests.support import extract_here, panning, run_cli, write_lossless
+from flowprep.store.selection import find_video
+from tests.support import extracted, panning, run_cli, write_lossless
 
 
 def make_store(folder, **options):
     write_lossless(folder / "videos/golf/a.mkv", panning(8, 48, 64, 1, 0, channels=3))
-    return extract_here([folder / "videos"], folder / "store", strides=[1, 3], **options)
+    return extracted([folder / "videos"], folder / "store", strides=[1, 3], **options)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,7 @@ def test_bad_requests(store, tmp_path, key, name, options, message):
 def test_a_source_video_is_never_overwritten(store, tmp_path):
     source = shutil.copy(store["golf/a.mkv"].source, tmp_path / "a.mp4")
     with pytest.raises(FlowprepError, match="one of the store's videos"):
-        show(extract_here([source], tmp_path / "store"), "a.mp4", source)
+        show(extracted([source], tmp_path / "store"), "a.mp4", source)
 
 
 @pytest.mark.parametrize("name", ["s.png", "s.jpg", "s.mp4"])
@@ -105,5 +106,15 @@ def test_only_an_earlier_sheet_is_replaced_unasked(store, tmp_path, name):
 
 def test_a_name_that_fits_two_videos_is_called_so(tmp_path):
     write_lossless(tmp_path / "videos/polo/a.mkv", panning(4, 16, 16))
-    with pytest.raises(FlowprepError, match=r"fits 2 videos, such as golf/a\.mkv and polo/a\.mkv"):
+    with pytest.raises(FlowprepError, match=r"fits 2 videos \(golf/a\.mkv, polo/a\.mkv\)"):
         show(make_store(tmp_path), "a", tmp_path / "s.png")
+
+
+def test_a_unique_part_of_a_key_will_do(tmp_path):
+    for key in ("golf/v_Swing_g01.mkv", "golf/v_Swing_g02.mkv"):
+        write_lossless(tmp_path / "videos" / key, panning(2, 16, 16))
+    store = extracted(tmp_path / "videos", tmp_path / "store")
+    assert find_video(store, "g02") == find_video(store, "swing_G02") == "golf/v_Swing_g02.mkv"
+    show(store, "_g01", tmp_path / "sheet.png")
+    with pytest.raises(FlowprepError, match=r"fits 2 videos \(golf/v_Swing_g01"):
+        show(store, "Swing", tmp_path / "sheet.png")

@@ -1,22 +1,17 @@
 import errno
-import json
 import multiprocessing
 import os
 import pickle
-import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import flowprep
-from flowprep.correction import Correction
 from flowprep.errors import DamagedStoreError, FlowprepError, NotStoredError
-from flowprep.store import Annotations, Sample, Span, codecs, maintenance, runs, writer
-from tests.support import DATA, contents, extract_here, panning, write_lossless
+from flowprep.store import Span, runs, writer
+from tests.support import compact, contents, extracted, panning, verify, write_lossless
 
 FRAMES = panning(12, 24, 40, dx=2, channels=3)
 
@@ -30,7 +25,7 @@ def made(tmp_path_factory):
         patch.setattr(writer, "MOST_SHARD_BYTES", 3000)  # so that stacks span shards
         device = flowprep.devices.get_device("cpu")
         device.batch_pixels = 8 * 24 * 40
-        extract_here([folder / "videos"], folder / "flow", device, strides=[1, 4], gammas=[1, 5], rgb=True)
+        extracted([folder / "videos"], folder / "flow", device, strides=[1, 4], gammas=[1, 5], rgb=True)
     return folder
 
 
@@ -49,7 +44,7 @@ def test_videos_labels_and_dropped_strides(store):
     assert [sample.labels for sample in store.samples] == [(0,), (1,)]
     assert store["golf/a.avi"].flow(stride=4, gamma=5).shape == (8, 2, 24, 40)
     assert store["wave/b.avi"].dropped_strides == [4]
-    assert len(store.index.history("golf/a.avi").stacks[("tvl1", 1, 1.0, 20.0, False)]) > 1
+    assert len(store.index.history("golf/a.avi").current.stacks[("tvl1", 1, 1.0, 20.0, False)]) > 1
     assert np.abs(store["golf/a.avi"].flow()[:] - flowprep.optical_flow(FRAMES, device="cpu")).max() <= 1 / 32
     assert np.abs(store["golf/a.avi"].rgb()[:].astype(int) - FRAMES).mean() < 8
 
@@ -94,13 +89,6 @@ def test_spans_map_through_timestamps(store):
     assert video.frame_range(Span(3, 99, "frames")) == range(3, 12)
 
 
-@given(gamma=st.floats(0.001, 300), precision=st.floats(1e-5, 4), side=st.integers(16, 8192), scale=st.floats(1, 1e4))
-def test_no_motion_within_the_frame_is_clipped(gamma, precision, side, scale):
-    assert (
-        codecs.step_px(precision, Correction(gamma, scale), 16, side) * 32767 >= max(side, scale * (gamma != 1)) - 1e-6
-    )
-
-
 def read_first(store):
     return store["golf/a.avi"].flow()[0]
 
@@ -110,31 +98,6 @@ def test_a_store_can_be_pickled_and_forked(store):
     np.testing.assert_array_equal(read_first(pickle.loads(pickle.dumps(store))), expected)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         np.testing.assert_array_equal(pool.apply(read_first, [store]), expected)
-
-
-def test_the_index_is_only_a_cache(copy, store):
-    flowprep.open_store(copy).index.save()
-    assert contents(copy) == contents(store.path)
-    data = bytearray((copy / "index.npz").read_bytes())
-    data[len(data) // 2] ^= 1
-    (copy / "index.npz").write_bytes(data)
-    assert contents(copy) == contents(store.path)
-
-
-def test_the_plain_h5py_example_of_the_docs(made, monkeypatch, tmp_path):
-    extract_here([made / "videos"], tmp_path / "flow", strides=[1, 4], gammas=[1, 5])
-    monkeypatch.chdir(tmp_path)
-    example = re.search(r"```python\n(.*?)```", (DATA.parents[1] / "docs/format.md").read_text(), re.DOTALL)[1]
-    assert "flowprep" not in example
-    exec(example, names := {})
-    np.testing.assert_array_equal(names["flow"], flowprep.open_store("flow")["golf/a.avi"].flow(4, 5)[:])
-
-
-def test_a_later_format_is_refused(copy):
-    settings = json.loads((copy / "flowprep.json").read_text())
-    (copy / "flowprep.json").write_text(json.dumps(settings | {"format_version": 2}))
-    with pytest.raises(FlowprepError, match=r"format 2.*reads 1"):
-        flowprep.open_store(copy)
 
 
 @pytest.mark.parametrize("damage", ["field", "frame", "truncate", "delete"])
@@ -151,23 +114,24 @@ def test_verify_sets_damage_aside_and_extract_repairs_it(copy, made, store, dama
         path.unlink()
     with pytest.raises(DamagedStoreError):
         stack[3]
-    assert list(maintenance.verify(copy).damaged) == ([] if damage == "delete" else [part.shard])
-    extract_here([made / "videos"], copy)
-    assert contents(copy) == contents(store.path) and not maintenance.verify(copy).damaged
+    assert list(verify(copy).damaged) == ([] if damage == "delete" else [part.shard])
+    assert "golf/a.avi" in verify(copy).problems[0]
+    extracted([made / "videos"], copy)
+    assert contents(copy) == contents(store.path) and not verify(copy).damaged
 
 
 def test_compacting_frees_superseded_stacks_and_changes_nothing_else(tmp_path):
     store = tmp_path / "flow"
     for name in "ab":
         write_lossless(tmp_path / f"in/{name}.avi", FRAMES)
-    extract_here([tmp_path / "in"], store, strides=[1, 12], codec="jpeg", rgb=True)
+    extracted([tmp_path / "in"], store, strides=[1, 12], codec="jpeg", rgb=True)
     write_lossless(tmp_path / "in/a.avi", FRAMES[::-1])
-    extract_here([tmp_path / "in"], store, codec="exact")
+    extracted([tmp_path / "in"], store, codec="exact")
     before, originals = contents(store), shutil.copytree(store / "shards", tmp_path / "originals")
-    assert maintenance.compact(store) > 0 and contents(store) == before and maintenance.compact(store) == 0
-    assert maintenance.verify(store).items == 2 * (11 + 12)
+    assert compact(store) > 0 and contents(store) == before and compact(store) == 0
+    assert verify(store).items == 2 * (11 + 12)
     shutil.copytree(originals, store / "shards", dirs_exist_ok=True)  # as if it was killed before deleting them
-    assert contents(store) == before and maintenance.compact(store) > 0 and contents(store) == before
+    assert contents(store) == before and compact(store) > 0 and contents(store) == before
 
 
 def test_only_dead_runs_temporary_files_are_cleared(copy):
@@ -185,36 +149,5 @@ def test_a_passing_read_error_is_not_damage(copy, monkeypatch):
 
     monkeypatch.setattr("h5py.h5d.open", stale)
     with pytest.raises(FlowprepError, match="stale file handle"):
-        maintenance.verify(copy)
+        verify(copy)
     assert not (copy / "damaged").exists()
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path):
-    """tests/data/format1 was written by release 0.1.0, from these frames. It must never be regenerated."""
-    frames, store = (
-        panning(4, 16, 20, channels=3),
-        flowprep.open_store(shutil.copytree(DATA / "format1", tmp_path / "s")),
-    )
-    video = store["golf/a.avi"]
-    assert (video.dropped_strides, len(video.stacks), store.failures[0].key) == ([4], 4, "empty.mp4")
-    for stack, u in ((video.flow(), 1), (video.flow(gamma=5), 4.52), (video.flow(stride=2), 2)):
-        np.testing.assert_allclose(np.median(stack[:], axis=(0, 2, 3)), [u, 0], atol=0.15)
-    assert video.flow(stride=2).codec == "jpeg" and np.abs(video.rgb()[:].astype(int) - frames).mean() < 10
-    assert not maintenance.verify(store.path).damaged
-
-
-def test_a_store_of_format_1_is_extended_with_its_own_preset(tmp_path):
-    frames, path = panning(5, 16, 20, dx=2, seed=1), shutil.copytree(DATA / "format1", tmp_path / "s")
-    report = flowprep.extract(write_lossless(tmp_path / "b.mkv", frames), path, strides=3, gammas=1, device="cpu")
-    stored = flowprep.open_store(path)["b.mkv"].flow(3)[:]
-    deep, track = (flowprep.optical_flow(frames, 3, preset=preset, device="cpu") for preset in ("deep", "track"))
-    assert report.done == 1 and np.abs(stored - deep).max() <= 1 / 32 < np.abs(stored - track).max()
-
-
-def test_annotations_of_format_1_open_whole(tmp_path):
-    """tests/data/annotations_format1.json was written by release 0.1.0. It must never be regenerated."""
-    path = shutil.copytree(DATA / "format1", tmp_path / "s")
-    shutil.copy(DATA / "annotations_format1.json", path / "annotations.json")
-    span, action = Span(0.04, 0.12, "seconds"), (1, Span(0, 2, "frames"))
-    sample = Sample("golf/a.avi", (0, 1), span, "p1", {"1": "train"}, (action,))
-    assert flowprep.open_store(path).annotations == Annotations(["golf", "wave"], [sample], "csv", multi_label=True)

@@ -17,7 +17,7 @@ from flowprep.train.report import Report
 from flowprep.train.runs import load_run, start_run
 from flowprep.train.splits import make_protocol
 from flowprep.video.geometry import Geometry
-from tests.support import extract_here, panning, write_lossless
+from tests.support import extracted, panning, write_lossless
 
 PERSON = r"/([a-z]\d+)_"
 
@@ -94,7 +94,7 @@ def test_a_protocol_that_cannot_work_is_explained(annotations, options, message)
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     write_lossless(folder / "videos/a/v.mkv", panning(3, 32, 32))
-    return extract_here([folder / "videos"], folder / "store")
+    return extracted([folder / "videos"], folder / "store")
 
 
 def test_a_run_is_replaced_only_by_itself_or_on_request(store, tmp_path):

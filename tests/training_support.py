@@ -11,7 +11,7 @@ import flowprep
 from flowprep.cli import cli
 from flowprep.store import Annotations, Sample
 from flowprep.store.annotations import save_annotations
-from tests.support import extract_here, texture, write_lossless
+from tests.support import extracted, texture, write_lossless
 
 CLASSES = ["left", "right"]
 TRAINING, TESTING = 6, 6  # videos of each class
@@ -47,9 +47,8 @@ def make_store(videos, store, samples, flow_for="train test", **options):
     """A store of frames, with flow only for the roles in `flow_for`."""
     for role in ("train", "test"):
         files = [videos / each.video for each in samples if each.splits["1"] == role]
-        # A run always computes some flow, so ask for a stride that every video is too short for.
-        wanted = options if role in flow_for else {"strides": [45], "methods": options.get("methods")}
-        extract_here(files, store, root=videos, rgb=True, **wanted)
+        wanted = options if role in flow_for else {"flow": False}
+        extracted(files, store, root=videos, rgb=True, **wanted)
     return annotate(store, samples)
 
 

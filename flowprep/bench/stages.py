@@ -4,7 +4,9 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ import numpy as np
 from flowprep.bench.solver import check_solver, opencv_rates, pairs_of, solver_rate
 from flowprep.bench.timing import Rate, machine, measure
 from flowprep.devices import Device, get_device
-from flowprep.devices.base import slices
 from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.methods import MethodSpec
@@ -24,12 +25,14 @@ from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.request import Request, method_specs
 from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.pipeline.shard_sink import open_shard_sink
-from flowprep.store import FlowStack, StackKey, codecs
+from flowprep.slicing import slices
+from flowprep.store import FlowStack, StackKey
+from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.index import Index
-from flowprep.store.records import Entry, Facts, Part
-from flowprep.store.settings import Settings
-from flowprep.store.shard import SHARDS
-from flowprep.store.writer import ShardWriter
+from flowprep.store.records import Entry, Facts
+from flowprep.store.settings import Binding, Settings
+from flowprep.store.writer import Destination, ShardWriter
+from flowprep.store.writing import open_for_writing
 from flowprep.video.decode import read_video
 from flowprep.video.generated import write_generated_clips
 from flowprep.video.geometry import Geometry
@@ -49,8 +52,9 @@ def bench(
 ) -> dict[str, Any]:
     """Time each stage alone and all together, on a sample of `videos` or on generated ones. Rates are in pairs/s."""
     settings = request.resolve(None)
-    (method,), stacks = method_specs(settings).values(), sorted(settings.requested)
+    (method,), stacks = method_specs(settings.methods).values(), sorted(settings.requested)
     strides, device = [stack.stride for stack in stacks], get_device(device_name, threads=1)
+    compresses_on_gpu = FLOW_CODECS[settings.codec].compresses_on(device)
     threads = cv2.getNumThreads()
     cv2.setNumThreads(0)
     try:
@@ -65,7 +69,7 @@ def bench(
             affordable = _affordable(clips, method, strides, device)
             rates["solve"] = solver_rate(device, [method], affordable, strides, repeats)
             rates |= _after_solving(device, method, clips, stacks, settings, folder, repeats)
-            limit, capacity = _limit(rates, device, settings.codec)
+            limit, capacity = _limit(rates, device, compresses_on_gpu)
             jobs = _jobs_for(seconds * capacity, sources, settings)
             rates["end to end"] = _end_to_end(jobs, settings, device, folder, min(repeats, 3))
             peers = opencv_rates(clips, strides, min(repeats, 3))
@@ -83,6 +87,7 @@ def bench(
             "preset": settings.methods[method.name]["preset"],
             "codec": settings.codec,
         },
+        "compresses_on_gpu": compresses_on_gpu,
         "known_shift_error_px": error_px,
         "pairs_per_second": {stage: rates[stage]._asdict() for stage in STAGES},
         "opencv_tvl1_pairs_per_second": {kind: rate._asdict() for kind, rate in peers.items()},
@@ -133,46 +138,47 @@ def _after_solving(
     each = max(1, min(8 if device.kind == "cpu" else 60, _SAMPLE_PIXELS // (height * width * len(stacks) * len(clips))))
     samples = [(clip[: s.stride + each], s.stride) for clip in clips for s in stacks if len(clip) > s.stride]
     flow = device.upload(np.concatenate([solve_frames(device, method, *sample) for sample in samples]))
-    correction = stacks[0].correction
-    step = codecs.step_px(settings.precision, correction, width, height)
+    key, codec, store = stacks[0], FLOW_CODECS[settings.codec], folder / "written"
+    encoding = key.encoding(settings.codec, settings.precision, width, height)
+    correction, step = key.correction, encoding.step_px
 
     def quantise() -> None:
         device.download(correction.quantise(device, flow, step)[:1, :1, :1, :1])
 
     def pack() -> np.ndarray:
-        return device.download(codecs.pack_fields(device, settings.codec, correction, flow, step))
+        return device.download(codec.pack(device, correction, flow, step))
 
     packed, rates = pack(), {"correct": measure(quantise, len(flow), repeats)}
-    on_device = device.kind == "cuda" and settings.codec == "exact"
-    compress = pack if on_device else lambda: [codecs.encode_field(settings.codec, each) for each in packed]
+    compress = pack if codec.compresses_on(device) else lambda: list(map(codec.encode, packed))
     rates["compress"] = measure(compress, len(packed), repeats)
-    items = [codecs.encode_field(settings.codec, planes) for planes in packed]
+    items = list(map(codec.encode, packed))
     rounds = min(math.ceil(_WRITE_BYTES / sum(map(len, items))), math.ceil(10_000 / len(items)))
 
     def write() -> None:
-        with ShardWriter(folder, folder) as writer:
-            video = writer.begin(Entry("bench", "", Fingerprint(0, 0, ""), 0))
+        with _open_store(store, settings) as destination, ShardWriter(destination) as writer:
+            video = writer.begin(Entry("bench", "", Fingerprint(), 0), (width, height))
             for start in range(0, rounds * len(items), len(items)):
-                writer.append(
-                    video, Part(stacks[0], settings.codec, step, False, start, start, ""), items, (width, height)
-                )
+                writer.append(video, key, encoding, start, items)
             writer.end(video)
 
     rates["write"] = measure(write, rounds * len(items), min(repeats, 3), warm_up=False)
-    parts = next(Index(folder).entries("bench")).parts[:1]
-    stack = FlowStack(folder, parts, Facts(0, width, height, width, height, 0, (), ()))
-    if (
-        settings.codec == "exact"
-        and not np.abs(stack[0] - device.download(correction.apply(device, flow[:1]))).max() <= step
-    ):
+    parts = next(Index(store).entries("bench")).parts[:1]
+    stack = FlowStack(store, parts, Facts(0, width, height, width, height, 0, (), ()))
+    if codec.is_lossless and not np.abs(stack[0] - device.download(correction.apply(device, flow[:1]))).max() <= step:
         raise FlowprepError("a stored field does not read back as it was written")
     count = min(len(stack), len(items))
     return rates | {"read back": measure(lambda: [len(stack[ten]) for ten in slices(count, 10)], count, repeats)}
 
 
-def _limit(rates: dict[str, Rate], device: Device, codec: str = "exact") -> tuple[str, float]:
+@contextmanager
+def _open_store(path: Path, settings: Settings) -> Iterator[Destination]:
+    with open_for_writing(path, Observer().message) as destination:
+        yield replace(destination, binding=Binding(settings, [], revision=0))
+
+
+def _limit(rates: dict[str, Rate], device: Device, compresses_on_gpu: bool) -> tuple[str, float]:
     """The stage that takes most of the scarcest resource, and the rate that the resource allows."""
-    on_device = [] if device.kind == "cpu" else ["solve", "correct", *(["compress"] if codec == "exact" else [])]
+    on_device = [] if device.kind == "cpu" else ["solve", "correct", *(["compress"] if compresses_on_gpu else [])]
     on_cores = [stage for stage in ("decode", "solve", "correct", "compress") if stage not in on_device]
     resources = [(on_cores, count_cores()), (["write"], 1)]
     resources += [(on_device, max(1, len(visible_gpus())))] if device.kind == "cuda" else []
@@ -191,13 +197,15 @@ def _jobs_for(pairs: float, sources: list[Source], settings: Settings) -> list[J
 
 def _end_to_end(jobs: list[Job], settings: Settings, device: Device, folder: Path, repeats: int) -> Rate:
     """Whole runs, from starting the workers to the last synced shard."""
-    sink = partial(open_shard_sink, folder, folder, settings.codec, settings.precision)
-    recipe, rates = Recipe(settings.geometry, method_specs(settings), sink), []
+    recipe, rates = Recipe(settings.geometry, method_specs(settings.methods)), []
     for _ in range(repeats):
-        shutil.rmtree(folder / SHARDS)
+        shutil.rmtree(folder / "written")
         started = time.perf_counter()
-        with plan_run(jobs, recipe, Where(device.kind), Observer()) as run:
-            outcomes = run.execute()
+        with (
+            plan_run(jobs, recipe, Where(device.kind), Observer()) as run,
+            _open_store(folder / "written", settings) as destination,
+        ):
+            outcomes = run.execute(partial(open_shard_sink, destination, settings))
         rates.append(sum(outcome.pairs for outcome in outcomes) / (time.perf_counter() - started))
         for failure in (outcome.failure for outcome in outcomes if outcome.failure):
             raise FlowprepError(f"a video failed in the end-to-end run: {failure.reason}")

@@ -17,7 +17,7 @@ _RESOURCES = {"decode": "one core", "write": "one writer, synced", "read back": 
 @click.option("--preset", help="track, deep or denseflow.  [default: track]")
 @click.option("--size", type=shared.SIZE, help="[default: 340x256]")
 @click.option("--short-side", type=int, metavar="N")
-@click.option("--codec", help="exact or jpeg.  [default: exact]")
+@click.option("--codec", type=shared.CODEC, help="[default: packed]")
 @shared.device_option
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=8.0, show_default=True, help="Length of one whole run."
@@ -63,7 +63,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
     work, machine, rates = result["workload"], result["machine"], result["pairs_per_second"]
     on_device = "one core" if result["device"] == "CPU" else "one GPU"
     resources = (
-        _RESOURCES | {"end to end": "the machine"} | ({"compress": "one core"} if work["codec"] != "exact" else {})
+        _RESOURCES | {"end to end": "the machine"} | ({} if result["compresses_on_gpu"] else {"compress": "one core"})
     )
     lines = [
         f"{result['device']}; {machine['cpu']}, {machine['cores']} cores",

@@ -14,12 +14,10 @@ def command(store: Path, gammas: list[float], scale: float | None, remove_domina
     """Add corrected stacks from stored flow, without the videos."""
     from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_report
-    from flowprep.correction import DEFAULT_SCALE_PX, Correction
     from flowprep.pipeline.recorrect import add_corrections
     from flowprep.store.summary import size_on_disk
 
-    corrections = [Correction(gamma, DEFAULT_SCALE_PX if scale is None else scale, remove_dominant) for gamma in gammas]
     with ProgressBar() as bar:
-        report = add_corrections(store, corrections, bar)
+        report = add_corrections(store, gammas, scale, remove_dominant, bar)
     report.store_bytes = size_on_disk(store)
     echo_report(report)

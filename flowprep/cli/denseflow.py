@@ -66,5 +66,5 @@ def command(
 
     with ProgressBar() if verbose else MessagesOnly() as bar:
         report = denseflow(options=options, observer=bar, **rest)
-    echo_report(report)
+    echo_report(report, "--force")
     return 1 if report.failures else 0

@@ -12,6 +12,7 @@ _FORMATS = click.Choice(["denseflow", "mmaction2", "tsn", "i3d", "flo"], case_se
 @shared.store_argument
 @click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
 @click.option("--format", type=_FORMATS, required=True)
+@shared.video_filter_options
 @click.option("--method", type=str.lower, metavar="NAME", help="[default: the store's only one, or tvl1]")
 @click.option("--stride", type=int, help="[default: the smallest stored]")
 @click.option("--gamma", type=shared.NUMBER, help="[default: 1, uncorrected]")
@@ -25,17 +26,15 @@ _FORMATS = click.Choice(["denseflow", "mmaction2", "tsn", "i3d", "flo"], case_se
 @click.option("--threads", type=int, metavar="N", help="[default: one for each core]")
 def command(store: Path, **options: Any) -> None:
     """Write a store as the files that other trainers read."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from flowprep.cli.text import printable
+    from flowprep.cli.text import echo_problems, printable, step_progress
     from flowprep.export import export
+    from flowprep.store import Store
     from flowprep.units import format_seconds
 
-    console, given = Console(stderr=True), {name: value for name, value in options.items() if value is not None}
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Exporting")
-        report = export(store, **given, on_progress=lambda done, total: bar.update(task, completed=done, total=total))
+    opened, given = Store(store), {name: value for name, value in options.items() if value is not None}
+    echo_problems(opened.problems)
+    with step_progress("Exporting") as on_progress:
+        report = export(opened, **given, on_progress=on_progress)
     advice = "; weights trained on denseflow's flow expect --preset denseflow" * (report.preset != "denseflow")
     share = f"{100 * report.clipped_share:.3g}% of values"
     rows = [

@@ -23,13 +23,15 @@ from flowprep.cli import options as shared
 @click.option("--short-side", type=int, metavar="N", help="Resize frames to this short side.")
 @click.option("--fps", type=shared.NUMBER, help="Resample to this frame rate.")
 @click.option("--rgb/--no-rgb", default=None, help="Also store the resized frames, as JPEG.")
-@click.option("--codec", type=click.Choice(["exact", "jpeg"], case_sensitive=False), help="[default: exact]")
+@click.option("--flow/--no-flow", default=None, help="With --rgb --no-flow, only frames are stored.")
+@click.option("--codec", type=shared.CODEC, help="[default: packed]")
 @click.option("--precision", type=shared.NUMBER, metavar="PX", help="The quantisation step.  [default: 1/16]")
 @click.option("--dataset", metavar="NAME", help="hmdb51, ucf101, kinetics, charades, kth, yup, mpii or csv.")
 @click.option("--annotations", metavar="PATH", help="Its labels and splits. With no INPUT, only these are updated.")
 @click.option("--root", metavar="DIR", help="What keys are relative to.  [default: the input or list's folder]")
 @click.option("--part", type=shared.PART, help="One share of the videos; I runs from 0 to N-1, or from 1 to N.")
 @click.option("--retry-failed", is_flag=True, help="Try undecodable videos again even if they have not changed.")
+@click.option("--recompute-unverified", is_flag=True, help="Compute anew the videos that are reported as unverified.")
 @click.option(
     "--timeout",
     type=shared.NUMBER,
@@ -50,12 +52,12 @@ def command(inputs: tuple[str, ...], store: str, overrides: tuple[tuple[str, Any
     """
     from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_report
-    from flowprep.pipeline.extraction import describe_estimate, extract
+    from flowprep.pipeline.extraction import extract
 
     with ProgressBar() as bar:
         report = extract(inputs, store, overrides=dict(overrides), observer=bar, **options)
     if options["dry_run"]:
-        click.echo(describe_estimate(report))
+        click.echo(report.describe_estimate())
         return 0
     echo_report(report)
     return 1 if report.failures else 0

@@ -17,7 +17,7 @@ def command(store: Path, as_json: bool, failed: bool) -> None:
     from flowprep.store import Store
     from flowprep.store.summary import summarise
 
-    opened = Store(store.absolute())
+    opened = Store(store)
     if as_json:
         click.echo(json.dumps([each._asdict() for each in opened.failures] if failed else summarise(opened), indent=1))
     else:
@@ -45,13 +45,16 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         rows.append(("Method", f"{name}, preset {method['preset']}: {params}"))
     for stack in summary["stacks"]:
         key = StackKey(*(stack[name] for name in StackKey._fields))
-        rows.append(("Stack", f"{key}: {stack['fields']:,} in {stack['videos']:,} videos, {stack['codec']}"))
+        coarse = f", in steps of up to {stack['step_px']:.3g} px" if stack["step_px"] > summary["precision"] else ""
+        derived = ", derived from stored flow" if stack["derived"] else ""
+        count = f"{stack['fields']:,} in {stack['videos']:,} videos"
+        rows.append(("Stack", f"{key}: {count}, {stack['codec']}{coarse}{derived}"))
     rows += [("Dropped", f"stride {stride} for {n:,} short videos") for stride, n in summary["dropped_strides"].items()]
     remarks = {
         "Unfinished": (summary["unfinished_videos"], "videos; run extract again"),
-        "Damaged": (len(summary["damaged_shards"]), "shards; run verify, then extract"),
         "Notes": (len(summary["notes"]), "videos; --json lists them"),
         "Failed": (len(summary["failures"]), "videos; --failed lists them"),
     }
     rows += [(label, f"{count:,} {text}") for label, (count, text) in remarks.items() if count]
+    rows += [("Lost", problem) for problem in summary["problems"]]
     return [f"{label + ':':<12}{text}" for label, text in rows]

@@ -60,6 +60,7 @@ STRIDES = Parsed(
 SIZE = Parsed("wxh", _two_numbers("[xX×]"), "340x256")
 PART = Parsed("i/n", _two_numbers("/"), "3/16")
 SETTING = Parsed("name=value", _setting, "tvl1.warps=5")
+CODEC = click.Choice(["packed", "exact", "jpeg"], case_sensitive=False)
 
 store_argument = click.argument("store", type=click.Path(path_type=Path))
 device_option = click.option(
@@ -67,5 +68,35 @@ device_option = click.option(
 )
 gpus_option = click.option("--gpus", type=INTEGERS, help="Which of the visible GPUs to use, from 0.  [default: all]")
 scale_option = click.option(
-    "--scale", type=NUMBER, help="Motion of this many px or more is not corrected.  [default: 20]"
+    "--scale", type=NUMBER, help="Motion of this many px or more is not corrected.  [default: the store's, or 20]"
+)
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Several options as one decorator."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+video_filter_options = together(
+    click.option(
+        "--match",
+        multiple=True,
+        callback=lambda context, parameter, patterns: patterns or None,
+        metavar="PATTERN",
+        help="Only these videos: a key, a folder of keys, or a quoted pattern with *. May be repeated.",
+    ),
+    click.option("--split", type=str.lower, metavar="train|val|test", help="Only this part of an official split."),
+    click.option("--fold", metavar="N", help="Which official split.  [default: the first]"),
+)
+flow_filter_options = together(
+    click.option("--method", "methods", type=NAMES, help="Only flow by these methods."),
+    click.option("--stride", "strides", type=INTEGERS, help="Only flow at these strides."),
+    click.option("--gamma", "gammas", type=NUMBERS, help="Only flow with these gammas."),
+    click.option("--scale", type=NUMBER, help="Only flow that is corrected at this scale."),
 )

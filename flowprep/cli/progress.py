@@ -3,11 +3,10 @@
 import time
 from collections import deque
 
-import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from flowprep.cli.text import printable
+from flowprep.cli.text import say
 from flowprep.pipeline.runner import Observer
 from flowprep.units import format_seconds
 
@@ -33,7 +32,7 @@ class ProgressBar(Observer):
             self._bar.stop()
 
     def message(self, text: str) -> None:
-        click.echo(printable(text), err=True)
+        say(text)
 
     def progress(self, videos: float, total_videos: int, pairs: int, total_pairs: int) -> None:
         now = time.monotonic()

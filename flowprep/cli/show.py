@@ -12,7 +12,7 @@ from flowprep.cli import options as shared
 @click.option("-o", "--output", required=True, metavar="FILE", help="A .png or .jpg sheet, or an .mp4 video.")
 @click.option("--stride", "strides", type=shared.INTEGERS, help="One row each.  [default: those stored]")
 @click.option("--gamma", "gammas", type=shared.NUMBERS, help="One column each.  [default: those stored, or 0.5,1,5]")
-@click.option("--method", type=str.lower, metavar="NAME", help="[default: the video's only one, or tvl1]")
+@click.option("--method", type=str.lower, metavar="NAME", help="[default: the store's only one, or tvl1]")
 @shared.scale_option
 @click.option("--frame", type=int, metavar="N", help="The sheet's frame, from 0.  [default: the middle]")
 @click.option("--tile", type=int, default=240, show_default=True, metavar="PX", help="Each picture's longer side.")
@@ -20,10 +20,16 @@ from flowprep.cli import options as shared
 def command(store: Path, video: str, output: str, **options: Any) -> None:
     """Draw a video's flow at each stride and gamma.
 
-    VIDEO is a key such as golf/a.avi; an end of it, or the file's path, will do if only one video fits.
+    VIDEO is a key such as golf/a.avi; any part of it, or the file's path, will do if only one video fits.
     """
-    from flowprep.cli.text import printable
+    from flowprep.cli.text import echo_problems, printable
     from flowprep.plots.showing import show
+    from flowprep.store import Store
+    from flowprep.store.keys import describe_stacks
 
-    show(store, video, output, **options)
+    opened = Store(store)
+    echo_problems(opened.problems)
+    derived = show(opened, video, output, **options)
+    if derived:
+        click.echo(f"Marked as derived from the stored, rounded flow: {describe_stacks(derived)}")
     click.echo(printable(f"Wrote {output}"))

@@ -1,15 +1,16 @@
 """Printing for people: progress on stderr, results on stdout."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
-from flowprep.units import format_bytes, format_seconds
+from flowprep.units import counted, format_bytes, format_seconds, some_of
 
 if TYPE_CHECKING:
-    from flowprep.pipeline.extraction import Report
+    from flowprep.pipeline.report import Report
 
 _MOST_LINES = 20
 
@@ -19,6 +20,35 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
+def say(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def echo_problems(problems: Sequence[str]) -> None:
+    echo_some([f"Warning: {problem}" for problem in problems], err=True)
+
+
+@contextmanager
+def step_progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A function to call with the steps done and their total. On a terminal, its first call starts a bar."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(label)
+
+    def update(done: int, total: int) -> None:
+        bar.start()
+        bar.update(task, completed=done, total=total)
+
+    try:
+        yield update
+    finally:
+        if console.is_terminal:
+            bar.stop()
+
+
 def echo_some(lines: Sequence[str], more: str = "", *, err: bool = False) -> None:
     for line in lines[:_MOST_LINES]:
         click.echo(printable(line), err=err)
@@ -26,15 +56,22 @@ def echo_some(lines: Sequence[str], more: str = "", *, err: bool = False) -> Non
         click.echo(f"... and {len(lines) - _MOST_LINES:,} more{more}", err=err)
 
 
-def echo_report(report: "Report") -> None:
+def echo_report(report: "Report", recompute_option: str = "--recompute-unverified") -> None:
+    echo_some([f"Moved: {old} to {new}" for old, new in report.moved.items()])
+    echo_some([f"Not stored again: {key} is the same file as {kept}" for key, kept in report.duplicates.items()])
+    if report.unverified:
+        which = f"{counted(len(report.unverified), 'video')} ({some_of(report.unverified)})"
+        why = "were touched since flowprep 0.1.0 read them, which checked only a sample of their bytes"
+        click.echo(printable(f"Unverified: {which} {why}. Their flow is kept; {recompute_option} computes it again"))
     echo_some([f"Note: {note}" for note in report.notes])
     for stride, count in report.dropped_strides.items():
-        click.echo(f"Stride {stride} dropped for {count:,} video{'s' * (count > 1)} too short for it")
+        click.echo(f"Stride {stride} dropped for {counted(count, 'video')} too short for it")
     failures = [f"Failed: {failure.key}: {failure.reason}" for failure in report.failures]
     echo_some(failures, "; `flowprep info --failed` lists a store's failures")
     rate = f" ({report.pairs / report.seconds:,.0f} pairs/s)" if report.pairs else ""
+    moved = f"; {len(report.moved):,} moved" if report.moved else ""
     size = f"; {format_bytes(report.store_bytes)} on disk" if report.store_bytes else ""
     click.echo(
         f"{report.done:,} done, {report.skipped:,} skipped, {report.failed:,} failed; "
-        f"{report.pairs:,} pairs in {format_seconds(report.seconds)}{rate}{size}"
+        f"{report.pairs:,} pairs in {format_seconds(report.seconds)}{rate}{size}{moved}"
     )

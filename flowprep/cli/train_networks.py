@@ -19,46 +19,37 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(1, 10**9)
 
 
-def _several(*options: Callable[[Any], Any]) -> Callable[[shared.Command], shared.Command]:
-    def add(command: shared.Command) -> shared.Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return add
-
-
 def _choice(flag: str, *values: str, help: str) -> Callable[[Any], Any]:
     """The first value is the default."""
     kind = click.Choice(values, case_sensitive=False)
     return click.option(flag, type=kind, default=values[0], show_default=True, help=help)
 
 
-_model_options = _several(
+_model_options = shared.together(
     run_options,
     _choice("--model-size", "full", "small", help="small suits a CPU, or a small data set."),
     click.option("--workers", type=click.IntRange(0, 256), metavar="N", help="Read N videos at once."),
 )
-_network_options = _several(
+_network_options = shared.together(
     click.option("--steps", type=_COUNT, metavar="N", help="A flow network's training steps.  [default: by size]"),
     click.option("--batch", type=click.IntRange(2, 4096), metavar="N", help="Its clips in a step."),
     click.option("--rate", type=click.FloatRange(1e-9, 10), metavar="R", help="Its first learning rate."),
     click.option("--flip/--no-flip", default=True, help="Mirror clips; not if left and right are different classes."),
     shared.device_option,
 )
-_flow_options = _several(
+_flow_options = shared.together(
     click.option("--method", type=str.lower, metavar="NAME", help="[default: tvl1, or the store's only one]"),
     click.option("--gamma", "gammas", type=shared.NUMBERS, default="1", help="A model each; the first predicts."),
     shared.scale_option,
     click.option("--remove-dominant", is_flag=True, help="Subtract each field's median speed."),
 )
-_rgb_options = _several(
+_rgb_options = shared.together(
     click.option("--backbone", metavar="NAME_OR_DIR", help="The RGB model.  [default: X-CLIP, or DINOv2 if small]"),
     click.option("--features", type=_FILE, help="RGB features from any other network: .npz or .safetensors."),
 )
 _stride_option = click.option("--stride", type=_COUNT, default=1, metavar="N", help="[default: 1]")
 _weights_option = click.option("--weights", type=_FILE, help="A pretrained I3D flow checkpoint to start from.")
-selector_options = _several(
+selector_options = shared.together(
     _model_options,
     click.option("--method", "methods", type=shared.NAMES, help="[default: all of the store's]"),
     click.option("--stride", "strides", type=shared.INTEGERS, help="[default: all of the store's]"),
@@ -103,7 +94,7 @@ def _train_network(options: dict[str, Any], with_rgb: bool) -> None:
 
 
 @click.command("two-stream")
-@_several(_model_options, _flow_options, _stride_option, _rgb_options, _network_options)
+@shared.together(_model_options, _flow_options, _stride_option, _rgb_options, _network_options)
 @click.option("--rgb/--no-rgb", default=True, help="--no-rgb trains the temporal stream alone.")
 def two_stream(rgb: bool, **options: Any) -> None:
     """A temporal network on stacked flow, fused with an RGB stream.
@@ -116,7 +107,7 @@ def two_stream(rgb: bool, **options: Any) -> None:
 
 
 @click.command("i3d")
-@_several(_model_options, _flow_options, _stride_option, _weights_option, _network_options)
+@shared.together(_model_options, _flow_options, _stride_option, _weights_option, _network_options)
 def i3d(**options: Any) -> None:
     """The I3D flow network.
 
@@ -126,7 +117,7 @@ def i3d(**options: Any) -> None:
 
 
 @click.command("idt")
-@_several(_model_options, _flow_options)
+@shared.together(_model_options, _flow_options)
 def idt(**options: Any) -> None:
     """Dense trajectories with Fisher vectors.
 
@@ -141,7 +132,7 @@ def idt(**options: Any) -> None:
 
 
 @click.command("hal")
-@_several(selector_options, _rgb_options)
+@shared.together(selector_options, _rgb_options)
 @_choice("--variant", "best-flow", "stride-1", "best-stride", "corrected", "all", help="Which flow gives the targets.")
 @click.option("--selection", type=click.Path(path_type=Path), metavar="RUN", help="Use this run of flowprep select.")
 @click.option("--epochs", type=click.IntRange(1, 10**4), default=50, metavar="N", help="HAL's own.  [default: 50]")

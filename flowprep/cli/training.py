@@ -16,7 +16,7 @@ _TRAIN_EXTRA = ("joblib", "matplotlib", "safetensors", "sklearn", "threadpoolctl
 
 def run_options(command: shared.Command) -> shared.Command:
     """Adds the parameters `store`, `output`, `group_by`, `folds`, `split`, `seed` and `overwrite`."""
-    options = (
+    options = shared.together(
         shared.store_argument,
         click.option(
             "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="RUN", help="The run's folder."
@@ -27,9 +27,7 @@ def run_options(command: shared.Command) -> shared.Command:
         click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N", help="[default: 0]"),
         click.option("--overwrite", is_flag=True, help="Replace a finished run that had other options."),
     )
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return options(command)
 
 
 @contextmanager

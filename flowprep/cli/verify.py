@@ -3,33 +3,38 @@ from pathlib import Path
 import click
 
 from flowprep.cli import options as shared
+from flowprep.cli.text import echo_some, say, step_progress
+from flowprep.errors import DamagedStoreError, RunAbortedError
+from flowprep.units import format_bytes
 
 
 @click.command("verify")
 @shared.store_argument
-@click.option("--compact", is_flag=True, help="Also free the space of superseded stacks.")
+@click.option("--compact", is_flag=True, help="Also free the space of superseded and removed stacks.")
 def command(store: Path, compact: bool) -> int:
-    """Read a store back and set damaged shards aside.
+    """Read a store back, say what is lost, and set damaged shards aside.
 
     Run the extract command again afterwards: it computes what they held.
     """
-    from rich.console import Console
-    from rich.progress import Progress
+    from flowprep.store import compaction
+    from flowprep.store.verifying import verify
+    from flowprep.store.writing import DAMAGED, open_for_writing
 
-    from flowprep.cli.text import echo_some
-    from flowprep.store import maintenance
-    from flowprep.units import format_bytes
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Reading shards")
-        result = maintenance.verify(store, lambda done, total: bar.update(task, completed=done, total=total))
+    try:
+        with step_progress("Reading shards") as on_progress:
+            result = verify(store, say, on_progress)
+    except DamagedStoreError as error:
+        raise RunAbortedError(str(error)) from None  # finding damage is exit status 1
     echo_some([f"Damaged: {shard}: {reason}" for shard, reason in sorted(result.damaged.items())])
     if result.damaged:
-        click.echo(f"They are now in {store / maintenance.DAMAGED}; run extract again to replace them")
+        click.echo(f"They are now in {store / DAMAGED}; run extract again to replace them")
+    echo_some([f"Lost: {problem}" for problem in result.problems])
     if compact:
-        click.echo(f"Freed {format_bytes(max(0, maintenance.compact(store)))}")
+        with open_for_writing(store.absolute(), say) as destination, step_progress("Rewriting shards") as on_progress:
+            freed_bytes, is_complete = compaction.compact(destination, on_progress=on_progress)
+        rest = "" if is_complete else "; the rest must wait, as another run is writing to the store"
+        click.echo(f"Freed {format_bytes(freed_bytes)}{rest}")
     click.echo(
         f"{result.shards:,} shards checked, {len(result.damaged):,} damaged; {result.items:,} fields and frames read"
     )
-    return 1 if result.damaged else 0
+    return 1 if result.damaged or result.problems else 0

@@ -1,6 +1,6 @@
 """Saving a listing in a store, and saying how well it fits the stored videos."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +8,10 @@ from pathlib import Path
 from flowprep.datasets.listing import Listing
 from flowprep.errors import DamagedStoreError, FlowprepError
 from flowprep.store import Store
-from flowprep.store.annotations import ANNOTATIONS_FILE, Annotations, load_annotations, save_annotations
+from flowprep.store.annotations import ANNOTATIONS_FILE, Annotations, read_annotations, renumbered, save_annotations
 from flowprep.store.matching import Matches, match
+from flowprep.units import some_of
 
-_MOST_EXAMPLES = 5
 _LONGEST_KINETICS_SECONDS = 12
 
 
@@ -31,7 +31,8 @@ def attach(store: Path, listing: Listing) -> list[str]:
         )
     remarks: list[str] = []
     with suppress(DamagedStoreError):  # a damaged file is simply replaced
-        annotations, remarks = _keeping_numbers(annotations, load_annotations(store, []), store)
+        if earlier := read_annotations(store):
+            annotations, remarks = _keeping_numbers(annotations, earlier[0], store)
     save_annotations(store, annotations, naming)
     count = sum(sample.video in found.keys for sample in annotations.samples)
     splits = f"; splits {', '.join(annotations.split_names)}" if annotations.split_names else ""
@@ -47,8 +48,7 @@ def _keeping_numbers(new: Annotations, old: Annotations, store: Path) -> tuple[A
     if not (known <= listed or listed <= known):
         return new, ["the classes have changed, and are numbered afresh"]
     classes = old.classes + [name for name in new.classes if name not in known]
-    numbers = {name: number for number, name in enumerate(classes)}
-    samples = [replace(s, labels=tuple(sorted(numbers[new.classes[i]] for i in s.labels))) for s in new.samples]
+    samples = renumbered(new.samples, new.classes, classes)
     remark = f"classes keep their numbers; to number them afresh, delete {store / ANNOTATIONS_FILE} and attach again"
     return replace(new, classes=classes, samples=samples), [remark]
 
@@ -57,7 +57,7 @@ def _misfits(names: list[str], keys: list[str], found: Matches, listing: Listing
     missing = [name for name in names if name not in found.keys and name not in found.ambiguous]
     unlisted = sorted(set(keys).difference(found.keys.values()))
     if missing:
-        yield f"{len(missing):,} of {len(names):,} listed videos are missing from the store: {_some(missing)}"
+        yield f"{len(missing):,} of {len(names):,} listed videos are missing from the store: {some_of(missing)}"
         if near := match(missing, unlisted, listing.naming._replace(any_case=True)).keys:
             yield f"{len(near):,} of them differ from a stored video only in letter case: {_pairs(near)}"
     if listing.naming.any_case:
@@ -66,9 +66,9 @@ def _misfits(names: list[str], keys: list[str], found: Matches, listing: Listing
             yield f"{len(taken):,} listed videos were matched in spite of their letter case: {_pairs(taken)}"
     if found.ambiguous:
         examples = [f"{name} ({' or '.join(fitting[:2])})" for name, fitting in found.ambiguous.items()]
-        yield f"{len(examples):,} listed names are left out, as they do not single out a video: {_some(examples)}"
+        yield f"{len(examples):,} listed names are left out, as they do not single out a video: {some_of(examples)}"
     if unlisted:
-        yield f"{len(unlisted):,} stored videos are not listed, so they are no samples: {_some(unlisted)}"
+        yield f"{len(unlisted):,} stored videos are not listed, so they are no samples: {some_of(unlisted)}"
 
 
 def _untrimmed(store: Store, found: Matches) -> Iterator[str]:
@@ -77,13 +77,9 @@ def _untrimmed(store: Store, found: Matches) -> Iterator[str]:
     if long := [video.key for video in videos if video.frames > _LONGEST_KINETICS_SECONDS * video.fps]:
         yield (
             f"{len(long):,} videos are longer than a Kinetics clip, and are labelled as a whole; trim them, or give "
-            f"their spans in a plain CSV: {_some(long)}"
+            f"their spans in a plain CSV: {some_of(long)}"
         )
 
 
 def _pairs(keys: dict[str, str]) -> str:
-    return _some([f"{name} (stored as {key})" for name, key in keys.items()])
-
-
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_MOST_EXAMPLES]) + ", ..." * (len(items) > _MOST_EXAMPLES)
+    return some_of([f"{name} (stored as {key})" for name, key in keys.items()])

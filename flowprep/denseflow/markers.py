@@ -1,43 +1,79 @@
 """Done markers. Each finished run of a video adds a line of settings, so that other settings are not skipped."""
 
 import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from flowprep.denseflow.options import Options
-from flowprep.video.sources import Source, fingerprint
+from flowprep.video.sources import Fingerprint, Source, fingerprint, size_and_time
+
+_READING_THREADS = 8
+
+
+class Status(Enum):
+    TO_DO = auto()
+    DONE = auto()
+    UNVERIFIED = auto()  # the source is newer than a marker of release 0.1.0, which knows only a sample of its bytes
 
 
 def marker_path(output: Path, key: str) -> Path:
     return output / ".done" / key
 
 
-def mark_done(output: Path, key: str, options: Options, digest: str) -> None:
+def mark_done(output: Path, key: str, options: Options, source: Fingerprint) -> None:
     path = marker_path(output, key)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a") as file:
-        file.write(json.dumps(_record(options, digest)) + "\n")
+        file.write(json.dumps({**_settings(options), "format_version": 2, "source": source._asdict()}) + "\n")
 
 
-def is_done(output: Path, source: Source, options: Options) -> bool:
-    """Whether the video's files are there, and were last written from this source with these settings."""
+def check_markers(output: Path, sources: Sequence[Source], options: Options) -> list[Status]:
+    """For each video, whether its files are there, and were last written from this source with these settings."""
+
+    def check(source: Source) -> Status:
+        try:
+            return _check(output, source, options)
+        except (OSError, ValueError, KeyError, TypeError):
+            return Status.TO_DO
+
+    pool = ThreadPoolExecutor(_READING_THREADS)
+    try:
+        return list(pool.map(check, sources))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _check(output: Path, source: Source, options: Options) -> Status:
     path = marker_path(output, source.key)
     if not path.is_file() or not options.first_file(output / source.key).exists():
-        return False
-    try:
-        records = [json.loads(line) for line in path.read_bytes().splitlines()]
-        if not records:  # denseflow's own marker says no more than that
-            return True
-        same_files = [
-            each for each in records if (each["step"], each["save_type"]) == (options.step, options.save_type)
-        ]
-        return same_files[-1:] == [_record(options, fingerprint(source.path).digest)]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return Status.TO_DO
+    records = [json.loads(line) for line in path.read_bytes().splitlines()]
+    if not records:  # denseflow's own marker says no more than that
+        return Status.DONE
+    same_files = [each for each in records if (each["step"], each["save_type"]) == (options.step, options.save_type)]
+    if not same_files or not _settings(options).items() <= same_files[-1].items():
+        return Status.TO_DO
+    record = same_files[-1]
+    if record["format_version"] == 1:
+        now = fingerprint(source.path, with_hash=False)
+        if now.digest != record["source"]:
+            return Status.TO_DO
+        return Status.DONE if now.mtime_ns <= path.stat().st_mtime_ns else Status.UNVERIFIED
+    known = Fingerprint(**record["source"])
+    if known.size_and_time != size_and_time(source.path):
+        now = fingerprint(source.path)
+        if now.hash != known.hash:
+            return Status.TO_DO
+        with suppress(OSError):  # it only spares the next run the reading
+            mark_done(output, source.key, options, now)
+    return Status.DONE
 
 
-def _record(options: Options, digest: str) -> dict[str, Any]:
+def _settings(options: Options) -> dict[str, Any]:
     resizing = options.resizing
-    size = [resizing.new_width, resizing.new_height, resizing.new_short]
-    return {"format_version": 1, **asdict(options), "resizing": size, "source": digest}
+    return {**asdict(options), "resizing": [resizing.new_width, resizing.new_height, resizing.new_short]}

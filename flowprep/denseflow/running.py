@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from flowprep.denseflow.markers import is_done
+from flowprep.denseflow.markers import Status, check_markers
 from flowprep.denseflow.options import METHOD_OF, Options
 from flowprep.denseflow.sink import open_file_sink
 from flowprep.devices import get_device
@@ -15,11 +15,11 @@ from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.methods import method_spec
 from flowprep.pipeline.engine import run_jobs
-from flowprep.pipeline.extraction import Report
 from flowprep.pipeline.gpu_check import prove
-from flowprep.pipeline.jobs import Job, Outcome, Recipe
+from flowprep.pipeline.jobs import Job, OpenSink, Outcome, Recipe
+from flowprep.pipeline.report import Report
 from flowprep.pipeline.runner import Observer, Where, plan_run
-from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.store.keys import RGB_STACK, StackKey
 from flowprep.video.inputs import read_list
 from flowprep.video.sources import Source, suffix_of
 
@@ -46,32 +46,36 @@ def denseflow(
         _check_target(source, folder / source.key, options)
     method = METHOD_OF[options.algorithm]
     stack = StackKey(method, options.step) if options.step else RGB_STACK
-    jobs = [Job(source, (stack,)) for source in sources if force or not is_list or not is_done(folder, source, options)]
+    statuses = check_markers(folder, sources, options) if is_list and not force else [Status.TO_DO] * len(sources)
+    jobs = [Job(source, (stack,)) for source, status in zip(sources, statuses) if status is Status.TO_DO]
     report = Report(videos=len(sources), skipped=len(sources) - len(jobs))
+    report.unverified = [source.key for source, status in zip(sources, statuses) if status is Status.UNVERIFIED]
     if jobs:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".flowprep-", dir=folder, ignore_cleanup_errors=True) as scratch:
             methods = {method: method_spec(method, "denseflow")} if options.step else {}
             sink = partial(open_file_sink, folder, Path(scratch), options, is_list)
-            recipe = Recipe(options.resizing, methods, sink, frames_resize="bilinear", splittable=False)
-            report.add(_compute(jobs, recipe, where, observer or Observer(), Path(scratch)))
+            recipe = Recipe(options.resizing, methods, frames_resize="bilinear", splittable=False)
+            report.add(_compute(jobs, recipe, sink, where, observer or Observer(), Path(scratch)))
     report.seconds = time.monotonic() - started
     return report
 
 
-def _compute(jobs: list[Job], recipe: Recipe, where: Where, observer: Observer, alive: Path) -> list[Outcome]:
+def _compute(
+    jobs: list[Job], recipe: Recipe, sink: OpenSink, where: Where, observer: Observer, alive: Path
+) -> list[Outcome]:
     if len(jobs) == 1 and where.gpus is None:  # scripts call denseflow once a video, so no cluster is started for one
         device = get_device(where.device)
         observer.message(f"Devices: {device.description}")
         try:
             prove(device, recipe.methods.values())
-            return run_jobs(jobs, recipe, device, count_cores())
+            return run_jobs(jobs, recipe, sink, device, count_cores())
         except FaultyGpuError as fault:
             if len(visible_gpus()) < 2:
                 raise NoGpuLeftError(str(fault)) from None
             # The cluster below drops this GPU, and goes on with the others.
     with plan_run(jobs, recipe, where, observer) as run:
-        return run.execute(alive=alive)
+        return run.execute(sink, alive=alive)
 
 
 def _listed(path: str, class_folder: bool) -> list[Source]:

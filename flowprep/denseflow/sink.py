@@ -18,7 +18,7 @@ from flowprep.denseflow.options import Options
 from flowprep.devices import Array, Device
 from flowprep.export.images import grey_levels, png_pixels, write_image
 from flowprep.pipeline.jobs import Clip
-from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.store.keys import FRAMES, StackKey
 
 
 @contextmanager
@@ -52,7 +52,7 @@ class FileSink:
         staged = self._staged(clip)
         for field, item in enumerate(items, start):
             names = self.options.names(field)
-            images = [cv2.cvtColor(item, cv2.COLOR_RGB2BGR)] if stack == RGB_STACK else item if names[1:] else [item]
+            images = [cv2.cvtColor(item, cv2.COLOR_RGB2BGR)] if stack.kind is FRAMES else item if names[1:] else [item]
             for name, image in zip(names, images):
                 write_image(f"{staged}/{name}", image)
         return None
@@ -83,7 +83,7 @@ class FileSink:
         if self.options.step and not self.options.writes_hdf5:  # frames may be someone's only copy
             self._end_series(folder, written)
         if self.options.step and (self.markers or marker_path(self.output, key).exists()):
-            mark_done(self.output, key, self.options, clip.fingerprint.digest)
+            mark_done(self.output, key, self.options, clip.fingerprint)
 
     def _end_series(self, folder: Path, written: int) -> None:
         """What is left of a longer video's flow would be counted and read as this one's."""

@@ -21,6 +21,7 @@ class Device(ABC):
     description: str
     xp: Any  # the array module
     batch_pixels: int  # this many pixels' worth of pairs keep the device busy
+    can_deflate = False  # whether it compresses fields itself, which spares the host's cores
 
     @abstractmethod
     def run(
@@ -59,7 +60,10 @@ class Device(ABC):
     def release_memory(self, spare_bytes: int = 0) -> None:  # noqa: B027
         """Give cached, unused blocks back to the driver, if they come to more than `spare_bytes`."""
 
+    def deflate(self, images: Array, sizes: Array, row_bytes: int) -> Array:
+        """Where `can_deflate`: one zlib stream for the first `sizes` bytes of each of (N, bytes) uint8 `images`.
 
-def slices(count: int, size: int) -> list[slice]:
-    """Consecutive slices of at most `size` that cover `count` items."""
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        Bytes are matched with the one before and, unless `row_bytes` is 0, with those a row above. Returns (N, bytes)
+        uint8. A row is its stream's length as a little-endian uint32, then the stream.
+        """
+        raise NotImplementedError

@@ -9,15 +9,15 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
-from flowprep.correction import DEFAULT_SCALE_PX
-from flowprep.devices.base import slices
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.export.folder import claim, list_files, write_lists
 from flowprep.export.formats import FORMATS, Format
 from flowprep.export.names import output_names
 from flowprep.limits import MAX_STRIDE, positive_number, whole_number
-from flowprep.store import FlowStack, Sample, StackKey, Store, Video, open_store
+from flowprep.slicing import slices
+from flowprep.store import Sample, StackKey, Store, open_store
+from flowprep.store.selection import Patterns, chosen_samples, matching_keys
 
 _PIXELS_PER_UNIT = 1 << 23
 
@@ -41,6 +41,7 @@ class _Item(NamedTuple):
     name: str
     fields: range
     pixels: int
+    is_derived: bool
 
 
 def export(
@@ -48,10 +49,13 @@ def export(
     output: str | os.PathLike[str],
     format: str,
     *,
+    match: Patterns = None,
+    split: str | None = None,
+    fold: int | str | None = None,
     method: str | None = None,
     stride: int | None = None,
     gamma: float = 1.0,
-    scale: float = DEFAULT_SCALE_PX,
+    scale: float | None = None,
     remove_dominant: bool = False,
     bound: float = 20.0,
     first_index: int | None = None,
@@ -61,37 +65,29 @@ def export(
     threads: int | None = None,
     on_progress: Callable[[int, int], None] = lambda fields, total_fields: None,
 ) -> ExportReport:
-    """Write one stack of each of the store's samples to `output`. The options are those of `flowprep export`."""
+    """Write one stack of each chosen sample to `output`. The options are those of `flowprep export`."""
     started, folder = time.monotonic(), Path(os.path.abspath(output))
     opened = store if isinstance(store, Store) else open_store(store)
-    methods = sorted(opened.settings.methods)
-    if method is None and len(methods) > 1:
-        if "tvl1" not in methods:
-            raise FlowprepError(f"{opened.path} has {' and '.join(methods)} flow; choose one with --method")
-        method = "tvl1"
-    if stride is None:
-        stacks = (stack for stack in opened.settings.requested if stack.stride and method in (None, stack.method))
-        stride = min((stack.stride for stack in stacks), default=1)
-    writer = _format(format, whole_number("stride", stride, 1, MAX_STRIDE), bound, first_index, prefix)
+    key = opened.resolve(stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)
+    stride = whole_number("stride", key.stride, 1, MAX_STRIDE)
+    writer = _format(format, stride, bound, first_index, prefix)
     threads = whole_number("threads", count_cores() if threads is None else threads, 1, 1024)
-
-    def flow_of(video: Video) -> FlowStack:
-        return video.flow(stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)
-
-    items = list(_items(opened, writer, flow_of, rgb, force))
+    samples = chosen_samples(opened, match, split, fold)
+    if not samples:
+        raise FlowprepError(f"{opened.path} has no such sample to export")
+    items = list(_items(opened, samples, writer, key, rgb, force))
     if not items:
         raise FlowprepError(f"{opened.path} has no sample that is long enough for stride {stride}")
     lists = list_files(((item.sample, item.name, len(item.fields)) for item in items), opened.annotations)
-    key = flow_of(opened[items[0].sample.video]).key
     claim(folder, {"store": str(opened.path), "format": format, **key._asdict(), **asdict(writer)}, lists)
 
     def write(unit: tuple[_Item, slice]) -> tuple[int, int, int]:
-        (sample, name, fields, _), part = unit
+        (sample, name, fields, *_), part = unit
         video, target = opened[sample.video], f"{folder}/{name}"
         if rgb:
             stop = part.stop + (stride if part.stop == len(fields) else 0)
             writer.write_frames(target, video.rgb(), range(fields.start + part.start, fields.start + stop), part.start)
-        return len(fields[part]), *writer.write_flow(target, flow_of(video), fields[part], part.start)
+        return len(fields[part]), *writer.write_flow(target, video.stack(key), fields[part], part.start)
 
     units = ((item, part) for item in items for part in _parts(item, writer))
     total, done, clipped, values = sum(len(item.fields) for item in items), 0, 0, 0
@@ -106,7 +102,7 @@ def export(
         writer.bound if writer.clips_values else None,
         writer.loader_settings(str(folder), len(opened.classes), opened.annotations.multi_label),
         {name: len(lines) for name, lines in lists.items()},
-        _notes(opened, len(items), len(lists["all.txt"]), stride),
+        _notes(opened, match, len(samples), items, len(lists["all.txt"]), stride),
         len(items),
         total,
         clipped / values,
@@ -127,22 +123,25 @@ def _format(name: str, stride: int, bound: float, first_index: int | None, prefi
 
 
 def _items(
-    store: Store, writer: Format, flow_of: Callable[[Video], FlowStack], rgb: bool, force: bool
+    store: Store, chosen: list[Sample], writer: Format, key: StackKey, rgb: bool, force: bool
 ) -> Iterator[_Item]:
     """The samples that are long enough. Raises FlowprepError if one cannot be exported."""
-    samples = store.samples
-    ranges = [store[sample.video].frame_range(sample.span) for sample in samples]
-    # Short samples are named too, so that a sample has the same name at every stride.
-    endings = [f"_{each.start:05d}-{each.stop:05d}" if sample.span else "" for sample, each in zip(samples, ranges)]
-    for sample, frames, name in zip(samples, ranges, output_names([sample.video for sample in samples], endings)):
+    # All samples are named, so that each has the same name at every stride and in every choice.
+    samples, wanted = store.samples, set(map(id, chosen))
+    spans = [store[sample.video].frame_range(sample.span) if sample.span else None for sample in samples]
+    endings = ["" if span is None else f"_{span.start:05d}-{span.stop:05d}" for span in spans]
+    for sample, span, name in zip(samples, spans, output_names([sample.video for sample in samples], endings)):
+        if id(sample) not in wanted:
+            continue
         video = store[sample.video]
+        frames = range(video.frames) if span is None else span
         if len(frames) - writer.stride >= writer.fewest_fields:
-            flow_of(video)
+            is_derived = video.stack(key).derived
             if rgb:
                 video.rgb()
             if not force and (reason := writer.unfit(video)):
                 raise FlowprepError(f"{reason}, or export anyway with --force")
-            yield _Item(sample, name, frames[: -writer.stride], video.width * video.height)
+            yield _Item(sample, name, frames[: -writer.stride], video.width * video.height, is_derived)
 
 
 def _parts(item: _Item, writer: Format) -> list[slice]:
@@ -150,10 +149,12 @@ def _parts(item: _Item, writer: Format) -> list[slice]:
     return slices(count, max(1, _PIXELS_PER_UNIT // item.pixels) if writer.splittable else count)
 
 
-def _notes(store: Store, exported: int, listed: int, stride: int) -> list[str]:
+def _notes(store: Store, match: Patterns, chosen: int, items: list[_Item], listed: int, stride: int) -> list[str]:
+    unlisted = set(matching_keys(match, store.videos)).difference(sample.video for sample in store.samples)
     counts = {
-        f"samples are too short for stride {stride}, and were left out": len(store.samples) - exported,
-        "samples have no label, and are in no list": exported - listed,
-        "videos are not in the annotations, and were left out": len(store) - len({s.video for s in store.samples}),
+        f"samples are too short for stride {stride}, and were left out": chosen - len(items),
+        "samples have no label, and are in no list": len(items) - listed,
+        "videos are not in the annotations, and were left out": len(unlisted),
+        "samples were derived from the stored, rounded flow; extract is more precise": sum(i.is_derived for i in items),
     }
     return [f"{count:,} {text}" for text, count in counts.items() if count]

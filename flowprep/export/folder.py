@@ -3,14 +3,19 @@
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from flowprep.errors import FlowprepError
 from flowprep.store import Annotations, Sample
-from flowprep.store.files import read_json, write_file, write_json
+from flowprep.store.files import read_versioned_json, write_file, write_json
 
 RECORD_FILE = "export.json"
 _RECORD_VERSION = 1
+
+
+class _RecordJson(TypedDict):
+    settings: dict[str, Any]
+    lists: list[str]
 
 
 def claim(folder: Path, settings: dict[str, Any], lists: Collection[str]) -> None:
@@ -19,9 +24,12 @@ def claim(folder: Path, settings: dict[str, Any], lists: Collection[str]) -> Non
     if folder.exists() and not folder.is_dir():
         raise FlowprepError(f"the output {folder} is a file; give -o a new or empty folder")
     if record.is_file():
-        earlier = read_json(record)
-        if not isinstance(earlier, dict) or earlier.get("format_version") != _RECORD_VERSION:
-            raise FlowprepError(f"{record} is not from this version of flowprep; give -o a new or empty folder")
+        try:
+            earlier = read_versioned_json(record, _RecordJson, _RECORD_VERSION)
+        except FlowprepError:
+            raise FlowprepError(
+                f"{record} is not from this version of flowprep; give -o a new or empty folder"
+            ) from None
         for name, value in settings.items():
             if earlier["settings"].get(name) != value:
                 raise FlowprepError(
@@ -47,7 +55,8 @@ def list_files(rows: Iterable[tuple[Sample, str, int]], annotations: Annotations
         names = (re.sub(r"\W", "_", f"{role}_{split}") + ".txt" for split, role in sample.splits.items())
         for file in ("all.txt", *names):
             files.setdefault(file, []).append(line)
-    return dict(sorted(files.items())) | ({"classes.txt": annotations.classes} if annotations.classes else {})
+    classes = [" ".join(name.splitlines()) for name in annotations.classes]  # a class is its line's number
+    return dict(sorted(files.items())) | ({"classes.txt": classes} if classes else {})
 
 
 def write_lists(folder: Path, files: dict[str, list[str]]) -> None:

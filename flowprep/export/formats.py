@@ -10,11 +10,10 @@ from typing import ClassVar
 import cv2
 import numpy as np
 
-from flowprep.devices.base import slices
 from flowprep.export.images import grey_levels, step_mark, write_image
+from flowprep.slicing import slices
 from flowprep.store import FlowStack, FrameStack, Video
-from flowprep.store.codecs import Crop
-from flowprep.store.stacks import WHOLE
+from flowprep.store.codecs import WHOLE, Crop
 
 _PIXELS_PER_READ = 1 << 20
 _I3D_CROP, _I3D_SHORT_SIDE, _I3D_FPS = 224, 256, 25

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flowprep.devices import Array
-from flowprep.devices.base import slices
 from flowprep.limits import whole_number
 from flowprep.methods.base import Memo, Params, Workspace
 from flowprep.methods.matches import Grid, Matches
 from flowprep.methods.planes import Filters, add_channels, for_frames, round_up, scratch, to_grey, to_planes
+from flowprep.slicing import slices
 
 _MOST_BYTES = 384 << 20  # for one pair's pyramid; a frame that needs more is matched at half the size
 _BATCH_BYTES = {"cpu": 0, "cuda": 2 << 30}  # the pyramids that are built together

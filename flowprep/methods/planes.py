@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from flowprep.devices import Array, Device
-from flowprep.devices.base import slices
+from flowprep.slicing import slices
 
 Taps = tuple[float, ...]
 

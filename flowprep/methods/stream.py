@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from flowprep.devices import Array, Device, is_out_of_memory
-from flowprep.devices.base import slices
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo
 from flowprep.methods.window import MOST_BATCH_PAIRS, FramesTooLargeError, Window
+from flowprep.slicing import slices
 from flowprep.video.geometry import View
 
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from flowprep.devices import Array, Device
-from flowprep.devices.base import slices
+from flowprep.slicing import slices
 
 _MOST_THREADS = 384  # as in kernels/relaxation.cu
 _SHARED_BYTES = 160 * _MOST_THREADS

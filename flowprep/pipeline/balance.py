@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_FLOW_PIXELS, MAX_FRAMES
 from flowprep.pipeline.jobs import Job, Recipe
-from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.store.keys import StackKey, flow_stacks
 from flowprep.video.probe import Probe
 from flowprep.video.sources import size_and_time
 
@@ -43,7 +43,7 @@ class Work(NamedTuple):
 
 @cache
 def _solved(stacks: tuple[StackKey, ...]) -> set[tuple[str, int]]:
-    return {(stack.method, stack.stride) for stack in stacks if stack != RGB_STACK}
+    return {(stack.method, stack.stride) for stack in flow_stacks(stacks)}
 
 
 def source_sizes(jobs: Sequence[Job]) -> dict[str, int]:

@@ -11,10 +11,11 @@ from flowprep.correction import Correction
 from flowprep.devices import Device
 from flowprep.methods.stream import SPARE_DEVICE_BYTES, Batch, FlowStream, Wanted
 from flowprep.methods.window import FramesTooLargeError
-from flowprep.pipeline.jobs import Clip, Job, Outcome, Recipe, Sink
+from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe, Sink
 from flowprep.pipeline.output import Output
 from flowprep.pipeline.prefetch import Chunk, Prefetcher
-from flowprep.store.records import RGB_STACK, Failure, StackKey
+from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
+from flowprep.store.records import Failure
 from flowprep.video.geometry import View
 
 OnProgress = Callable[[int, int], None]  # given the jobs ended and the pairs solved so far
@@ -23,12 +24,17 @@ _BUFFER_BYTES = {"cpu": (16 << 20, 16 << 20), "cuda": (96 << 20, 192 << 20)}  # 
 
 
 def run_jobs(
-    jobs: Sequence[Job], recipe: Recipe, device: Device, cores: int, on_progress: OnProgress = lambda jobs, pairs: None
+    jobs: Sequence[Job],
+    recipe: Recipe,
+    open_sink: OpenSink,
+    device: Device,
+    cores: int,
+    on_progress: OnProgress = lambda jobs, pairs: None,
 ) -> list[Outcome]:
-    """Compute `jobs` into the recipe's sink, decoding and compressing on `cores` threads each."""
+    """Compute `jobs` into a sink, decoding and compressing on `cores` threads each."""
     input_bytes, output_bytes = _BUFFER_BYTES[device.kind]
     device.release_memory(SPARE_DEVICE_BYTES)  # the last task's frames may have had another size
-    with recipe.open_sink() as sink:
+    with open_sink() as sink:
         output = Output(sink, cores, output_bytes)
         try:
             engine = _Engine(jobs, recipe, device, sink, output, on_progress)
@@ -49,8 +55,8 @@ class _Engine:
     ) -> None:
         self.device, self.sink, self.output, self.on_progress = device, sink, output, on_progress
         stacks = {stack for each in {job.stacks for job in jobs} for stack in each}
-        self.flow_stacks = stacks - {RGB_STACK}
-        methods = [recipe.methods[name] for name in sorted({stack.method for stack in self.flow_stacks})]
+        self.flow_stacks = flow_stacks(stacks)
+        methods = [recipe.methods[name] for name in methods_of(stacks)]
         self.stream = FlowStream(device, methods, sorted({stack.stride for stack in self.flow_stacks}))
         self.rgb_view = View(True, recipe.frames_resize)
         self.views = sorted({method.view for method in methods} | ({self.rgb_view} if RGB_STACK in stacks else set()))
@@ -116,6 +122,6 @@ class _Engine:
 
 def _strides_by_method(job: Job) -> dict[str, set[int]]:
     strides: dict[str, set[int]] = {}
-    for stack in set(job.stacks) - {RGB_STACK}:
+    for stack in flow_stacks(job.stacks):
         strides.setdefault(stack.method, set()).add(stack.stride)
     return strides

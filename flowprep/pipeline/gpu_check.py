@@ -22,7 +22,8 @@ from flowprep.errors import DamagedStoreError, FaultyGpuError
 from flowprep.methods import MethodSpec, method_spec
 from flowprep.methods.stream import FlowStream
 from flowprep.methods.tvl1.params import TrackParams
-from flowprep.store import codecs
+from flowprep.store.codecs import FLOW_CODECS, WHOLE, FlowCodec
+from flowprep.store.quantising import DEFAULT_PRECISION_PX
 from flowprep.video.layers import Layer, LayeredClip, noise_texture, transform
 
 _WIDTH, _HEIGHT = 128, 96  # more than one block holds, so that blocks must trade rows
@@ -30,7 +31,7 @@ _SQUARE_PX = 30
 _TRACKED_STRIDE = 8  # the square moves further than its size, so only working chains follow it
 _EDGE_PX = 7  # flow is not judged this near the square's outline or the frame's
 _MOST_ERROR_PX = 0.3
-_STEP_PX = codecs.DEFAULT_PRECISION_PX
+_STEP_PX = DEFAULT_PRECISION_PX
 
 faults: dict[CudaDevice, str] = {}  # of the GPUs that have failed in this process. They get no second try
 
@@ -95,8 +96,9 @@ def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
         error_px = _error_px(device.download(batch.flow)[0], clip, stride)
         if not error_px <= _MOST_ERROR_PX:
             return f"{method.name} ({method.preset}) misses a known motion by {error_px:.2f} px"
-        if not _survives_the_codec(device, batch.flow):
-            return "a field that it encodes does not decode to the same flow"
+        for codec in FLOW_CODECS.values():
+            if codec.compresses_on(device) and not _survives(codec, device, batch.flow):
+                return "a field that it encodes does not decode to the same flow"
     return None
 
 
@@ -122,11 +124,11 @@ def _error_px(flow: np.ndarray, clip: LayeredClip, stride: int) -> float:
     return max(float(error[interior].mean()) for interior in interiors)
 
 
-def _survives_the_codec(device: Device, flow: Array) -> bool:
-    packed = device.download(codecs.pack_fields(device, "exact", Correction(), flow, _STEP_PX))
-    decoded, whole = np.empty(flow.shape[1:], np.float32), (slice(None), slice(None))
+def _survives(codec: FlowCodec, device: Device, flow: Array) -> bool:
+    packed = device.download(codec.pack(device, Correction(), flow, _STEP_PX))
+    decoded = np.empty(flow.shape[1:], np.float32)
     try:
-        codecs.decode_field("exact", codecs.encode_field("exact", packed[0]), _STEP_PX, _HEIGHT, _WIDTH, whole, decoded)
+        codec.decode(codec.encode(packed[0]), _STEP_PX, _HEIGHT, _WIDTH, WHOLE, decoded)
     except DamagedStoreError:
         return False
     return bool(np.abs(decoded - device.download(flow)[0]).max() <= 0.51 * _STEP_PX)

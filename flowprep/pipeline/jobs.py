@@ -10,7 +10,8 @@ import numpy as np
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.methods import MethodSpec
-from flowprep.store.records import RGB_STACK, Failure, StackKey
+from flowprep.store.keys import StackKey
+from flowprep.store.records import Failure
 from flowprep.video.decode import Decoded
 from flowprep.video.geometry import Geometry
 from flowprep.video.sources import Fingerprint, Source
@@ -26,6 +27,8 @@ class Job(NamedTuple):
     start: int = 0  # the fields from `start` up to `stop`, or to the end
     stop: int | None = None
     revision: int = 0
+    with_hash: bool = True  # False where the stacks join unverified ones of format 1
+    known_failure: Failure | None = None  # that the store has on record for this source
 
     @property
     def reach(self) -> int:
@@ -37,15 +40,16 @@ class Clip:
     """A job that is under way. `fingerprint` is known before its first field, and the rest by its end."""
 
     job: Job
-    fingerprint: Fingerprint = Fingerprint(0, 0, "")  # noqa: RUF009
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
     decoded: Decoded = field(default_factory=Decoded)
     failure: Failure | None = None
     pairs: int = 0
 
     @property
     def dropped_strides(self) -> list[int]:
-        frames = len(self.decoded.timestamps) if self.decoded.complete else np.inf
-        return sorted({stack.stride for stack in self.job.stacks if stack != RGB_STACK and abs(stack.stride) >= frames})
+        if not self.decoded.complete:
+            return []
+        return sorted({stack.stride for stack in self.job.stacks if not stack.length(len(self.decoded.timestamps))})
 
 
 class Sink(Protocol):
@@ -55,7 +59,7 @@ class Sink(Protocol):
         """On the device: turn (N, 2, H, W) float32 flow into the N items that go to the host."""
 
     def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> Any:
-        """On any of several threads: compress consecutive packed items, or (N, H, W, 3) frames for RGB_STACK.
+        """On any of several threads: compress consecutive packed items, or (N, H, W, 3) frames.
 
         `items` is recycled memory: keep no view of it.
         """
@@ -67,14 +71,16 @@ class Sink(Protocol):
         """On the same thread, after the clip's last `write`. If it has a failure, its fields must not count."""
 
 
+OpenSink = Callable[[], AbstractContextManager[Sink]]  # leaving it without an error makes the results last
+
+
 @dataclass(frozen=True)
 class Recipe:
     """What all the jobs of a run have in common. It is pickled to the workers."""
 
     geometry: Geometry
     methods: Mapping[str, MethodSpec]
-    open_sink: Callable[[], AbstractContextManager[Sink]]  # leaving it without an error makes the results last
-    frames_resize: str = "area"  # for RGB_STACK
+    frames_resize: str = "area"  # for stored frames
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS  # a decoder that gives no frame for this long has hung
     splittable: bool = True  # whether the sink can take a long video as ranges, in several processes
 
@@ -88,6 +94,7 @@ class Outcome(NamedTuple):
     frames: int = 0  # 0 unless the job reached the video's end
     dropped_strides: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
+    size: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, clip: Clip) -> "Outcome":
@@ -95,4 +102,10 @@ class Outcome(NamedTuple):
         if clip.failure:
             return cls(key, clip.failure)
         frames = len(decoded.timestamps) if decoded.complete else 0
-        return cls(key, None, clip.pairs, frames, tuple(clip.dropped_strides), tuple(decoded.notes))
+        return cls(key, None, clip.pairs, frames, tuple(clip.dropped_strides), tuple(decoded.notes), decoded.size)
+
+    def followed_by(self, later: "Outcome") -> "Outcome":
+        """The outcome of two jobs for one video."""
+        described = later if later.frames else self
+        notes = tuple(dict.fromkeys(self.notes + later.notes))
+        return described._replace(failure=self.failure or later.failure, pairs=self.pairs + later.pairs, notes=notes)

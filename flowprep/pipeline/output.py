@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import slices
 from flowprep.pipeline.jobs import Clip, Sink
+from flowprep.slicing import slices
 from flowprep.store.records import StackKey
 
 _GROUP_BYTES = 4 << 20

@@ -1,98 +1,174 @@
-"""Resuming and extending are one mechanism: plan the stacks that were asked for and are not there."""
+"""Resuming, extending and repairing are one mechanism: plan the stacks that should be there and are not."""
 
-import os
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from flowprep.devices.base import slices
-from flowprep.errors import FlowprepError, VideoError
-from flowprep.pipeline.balance import Work
+from flowprep.pipeline.changes import Comparison, Fingerprinter, compare, refuse_another_video
 from flowprep.pipeline.jobs import Job
-from flowprep.store import codecs
+from flowprep.pipeline.moves import Move, find_moves
+from flowprep.store import Store
+from flowprep.store.history import History, Version
 from flowprep.store.index import Index
-from flowprep.store.records import RGB_STACK, Failure, History, Part, StackKey
+from flowprep.store.keys import StackKey
+from flowprep.store.records import Entry, Failure
 from flowprep.store.settings import Settings
-from flowprep.video.sources import Source, fingerprint, size_and_time
+from flowprep.video.sources import Source
 
-_READING_THREADS = 8
+
+@dataclass(frozen=True)
+class Policy:
+    """What a run does again, although the store has it."""
+
+    retries_failed: bool = False
+    recomputes_unverified: bool = False
+    recomputes_coarser: bool = False  # stacks with a coarser codec or step than the run's
+    recomputes_derived: bool = False
+    adopts_hashes: bool = True  # for the untouched videos of format 1, which takes reading each once
 
 
 @dataclass
 class Plan:
     jobs: list[Job] = field(default_factory=list)
-    skipped: int = 0  # videos that have all that was asked for
     failures: list[Failure] = field(default_factory=list)  # known from earlier runs, and not retried
+    sightings: list[Entry] = field(default_factory=list)  # a stored video's new path, time or hash
+    moves: list[Entry] = field(default_factory=list)  # each under its new key, still without its stacks
+    vacated: dict[str, int] = field(default_factory=dict)  # old keys of moved videos, with the revision of the move
+    unverified: list[str] = field(default_factory=list)
 
 
-def make_plan(
-    sources: Sequence[Source], index: Index | None, settings: Settings, *, retry_failed: bool, upgrade: bool
-) -> Plan:
-    """With `upgrade`, a stored stack that is coarser than the run's codec and precision counts as missing."""
-    plan, wanted, now = Plan(), tuple(sorted(settings.requested)), time.time_ns()
-    for source, history, has_changed in _compared(sources, index):
-        if not history:
-            plan.jobs.append(Job(source, wanted, revision=now))
-            continue
-        job = Job(source, wanted, revision=max(now, history.newest.revision + 1))
-        if has_changed:
-            plan.jobs.append(job)
-            continue
-        dropped = history.dropped_strides
-        missing = tuple(
-            stack
-            for stack in wanted
-            if stack.stride not in dropped
-            and (stack not in history.stacks or (upgrade and _is_coarser(history.stacks[stack][0], history, settings)))
-        )
-        failure = history.failure
+class Planner:
+    """Plans one run with these `settings`. `store` is None if it is still to be made."""
+
+    def __init__(self, store: Store | None, settings: Settings, policy: Policy, revision: int) -> None:
+        self._store, self._settings, self._policy, self._revision = store, settings, policy, revision
+        self._geometry = settings.geometry.describe()
+        self._lost_stacks = {} if store is None else store.lost
+        self._plan = Plan()
+
+    def plan(self, share: Sequence[Source], listed: Sequence[Source], read: Fingerprinter) -> Plan:
+        """The plan for `share`. Moves are decided on all that is `listed`, so that the parts of a run agree."""
+        store = self._store
+        if store is None:
+            wanted = tuple(sorted(self._settings.requested))
+            return Plan([Job(source, wanted, revision=self._revision) for source in share])
+        unmatched, renamed_folders = [], set[str]()
+        for each in compare(share, store.index, read, adopt=self._policy.adopts_hashes):
+            if each.history and each.version and each.version.is_visible:
+                if each.is_news and each.version.entries[0].path != each.source.path:
+                    renamed_folders.add(each.version.entries[0].input_folder)
+                self._note_unfinished_move(each.version, store.index)
+                self._add(each)
+            else:
+                unmatched.append(each)
+
+        stored = set(store.videos) if unmatched else set()
+        arrivals = [each.source for each in unmatched if each.source.key in stored]
+        arrivals += [source for source in listed if source.key not in stored] if unmatched else []
+        moves = find_moves(arrivals, {source.key for source in listed}, store, renamed_folders, read)
+        for each in unmatched:
+            if each.history and each.history.is_visible and each.version is None:
+                refuse_another_video(each.source, each.history.current, renamed_folders)
+            if move := moves.get(each.source.key):
+                self._add_move(each, move, History(store.index.live_entries(move.old_key)).current)
+            else:
+                self._add(each)
+        return self._plan
+
+    def _add(self, comparison: Comparison) -> None:
+        source, history, version = comparison.source, comparison.history, comparison.version
+        revision = self._revision_for(history)
+        if comparison.is_unverified and self._policy.recomputes_unverified:
+            version = None
+        wanted = self._wanted(source.key)
+        if history and version is not history.current:  # it replaces all that readers see now
+            wanted = wanted.union(history.current.stacks)
+        if history is None or version is None or not self._has_own_geometry(version):
+            self._plan.jobs.append(Job(source, tuple(sorted(wanted)), revision=revision))
+            return
+        if comparison.is_unverified:
+            self._plan.unverified.append(source.key)
+        missing = self._missing(wanted, version, source.key)
+        failed = history.failed
+        own_failure = failed.failure if failed and failed in version.entries else None
+        is_failure_over = failed is not None and own_failure is None and not missing
+        if comparison.fingerprint and (comparison.is_news or is_failure_over):
+            sighting = Entry(source.key, source.path, comparison.fingerprint, revision, given=source.given)
+            self._plan.sightings.append(replace(sighting, failure=own_failure, decoding=version.decoding))
         if not missing:
-            plan.skipped += 1
-        elif failure and failure.stage == "decode" and history.known.fingerprint.digest and not retry_failed:
-            plan.failures.append(failure)
-        else:
-            plan.jobs += _gaps(job._replace(stacks=missing), history, settings)
-    return plan
+            return
+        if own_failure and own_failure.stage == "decode" and not self._policy.retries_failed:
+            self._plan.failures.append(own_failure)
+            return
+        known_failure = None if comparison.is_news else history.failure
+        job = Job(source, missing, revision=revision + 1, with_hash=not comparison.is_unverified)
+        self._plan.jobs += self._gaps(job._replace(known_failure=known_failure), version)
 
+    def _add_move(self, comparison: Comparison, move: Move, moved: Version) -> None:
+        source = comparison.source
+        revision = max(self._revision_for(comparison.history), moved.entries[0].revision + 1)
+        entry = Entry(source.key, source.path, move.fingerprint, revision, given=source.given)
+        self._plan.moves.append(replace(entry, decoding=moved.decoding, moved_from=move.old_key))
+        self._plan.vacated[move.old_key] = revision
+        if missing := self._missing(self._wanted(move.old_key), moved, move.old_key):
+            self._plan.jobs.append(Job(source, missing, revision=revision + 1))
 
-def _compared(sources: Sequence[Source], index: Index | None) -> Iterator[tuple[Source, History | None, bool]]:
-    """Each source, what the store knows of it, and whether it has changed. Only doubtful ones are read, in parallel."""
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
-        for some in slices(len(sources), 64):
-            known = [(source, index.history(source.key) if index else None) for source in sources[some]]
-            checks = [
-                pool.submit(_has_changed, source, history) if history and not _is_untouched(source, history) else None
-                for source, history in known
-            ]
-            for (source, history), check in zip(known, checks):
-                yield source, history, check is not None and check.result()
+    def _note_unfinished_move(self, version: Version, index: Index) -> None:
+        """A run may have been killed after copying a moved video, and before removing its old key."""
+        for entry in version.entries:
+            old = index.history(entry.moved_from) if entry.moved_from else None
+            if old and old.newest.revision < entry.revision:
+                self._plan.vacated[old.newest.key] = entry.revision
 
+    def _revision_for(self, history: History | None) -> int:
+        return max(self._revision, history.newest.revision + 1) if history else self._revision
 
-def _is_untouched(source: Source, history: History) -> bool:
-    with suppress(OSError, VideoError):
-        return source.path == history.known.path and size_and_time(source.path) == history.known.fingerprint[:2]
-    return False
+    def _has_own_geometry(self, version: Version) -> bool:
+        """Until a store is bound, each run may try another frame size and rate."""
+        return all(entry.decoding.get("geometry", self._geometry) == self._geometry for entry in version.entries)
 
+    def _lost(self, key: str) -> set[StackKey]:
+        return self._lost_stacks.get(key, set())
 
-def _has_changed(source: Source, history: History) -> bool:
-    known = history.known
-    try:
-        if fingerprint(source.path).digest == known.fingerprint.digest:
-            return False
-    except (OSError, VideoError):
-        return False  # what is stored stays good; if more is needed, the job records why it cannot be read
-    if (
-        source.path != known.path
-        and history.is_visible
-        and os.path.realpath(source.path) != os.path.realpath(known.path)
-    ):
-        raise FlowprepError(
-            f"the store has {source.key!r} from {known.path}, and {source.path} is another video; "
-            "give --root a folder that makes its key differ, or to replace the stored one, link it from the old path"
-        )
-    return True
+    def _wanted(self, key: str) -> frozenset[StackKey]:
+        lost = self._lost(key)
+        return self._settings.requested | lost if lost else self._settings.requested
+
+    def _missing(self, wanted: frozenset[StackKey], version: Version, key: str) -> tuple[StackKey, ...]:
+        missing = {stack for stack in wanted.difference(version.stacks) if not version.has(stack)} | self._lost(key)
+        if self._policy.recomputes_derived or self._policy.recomputes_coarser:
+            stored = self._settings.requested.intersection(version.stacks)
+            missing.update(stack for stack in stored if self._is_inferior(stack, version))
+        return tuple(sorted(missing))
+
+    def _is_inferior(self, stack: StackKey, version: Version) -> bool:
+        stored = version.stacks[stack][0].encoding
+        if stored.derived:
+            return self._policy.recomputes_derived
+        own = stack.encoding(self._settings.codec, self._settings.precision, *version.size)
+        return self._policy.recomputes_coarser and stored.fidelity < own.fidelity
+
+    def _gaps(self, job: Job, version: Version) -> list[Job]:
+        """`job`, less the ranges of fields that an interrupted run has stored for all its stacks."""
+        if not version.unfinished:
+            return [job]
+        holes: list[tuple[int, float]] = []
+        for stack in job.stacks:
+            encoding = stack.encoding(self._settings.codec, self._settings.precision, *version.size)
+            reached = 0
+            for part in sorted(part for part in version.unfinished if (part.stack, part.encoding) == (stack, encoding)):
+                if reached < part.start:
+                    holes.append((reached, part.start))
+                reached = max(reached, part.stop)
+            if version.facts is None or reached < stack.length(version.facts.frames):
+                holes.append((reached, math.inf))
+        merged: list[tuple[int, float]] = []
+        for start, stop in sorted(holes):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+            else:
+                merged.append((start, stop))
+        return [job._replace(start=start, stop=None if stop == math.inf else int(stop)) for start, stop in merged]
 
 
 def raced_keys(jobs: Sequence[Job], index: Index, since_ns: int) -> list[Failure]:
@@ -100,62 +176,9 @@ def raced_keys(jobs: Sequence[Job], index: Index, since_ns: int) -> list[Failure
     failures = {}
     for job in (job for job in jobs if len(index.places.get(job.source.key, ())) > 1):
         entries = [entry for entry in index.entries(job.source.key) if entry.parts and entry.written_ns > since_ns]
-        own = {entry.fingerprint.digest for entry in entries if entry.path == job.source.path}
+        own = {entry.fingerprint.content for entry in entries if entry.path == job.source.path}
         for entry in entries:
-            if own and entry.fingerprint.digest not in own:
+            if own and entry.fingerprint.content not in own:
                 reason = f"another run gave this key to {entry.path} meanwhile; give the runs a --root above both"
                 failures[entry.key] = Failure(entry.key, "collision", reason)
     return list(failures.values())
-
-
-def _encoding(stack: StackKey, history: History, settings: Settings) -> tuple[str, float]:
-    """The codec and step that this run would give `stack`, as far as the size of the video is known."""
-    if stack == RGB_STACK:
-        return codecs.RGB_CODEC, 0.0
-    sides = history.facts[1:3] if history.facts else (0,)
-    return settings.codec, codecs.step_px(settings.precision, stack.correction, *sides)
-
-
-def _is_coarser(part: Part, history: History, settings: Settings) -> bool:
-    codec, step_px = _encoding(part.stack, history, settings)
-    return codec == "exact" != part.codec or (part.step_px > step_px and codec in ("exact", part.codec))
-
-
-def _gaps(job: Job, history: History, settings: Settings) -> list[Job]:
-    """`job`, less the ranges of fields that an interrupted run has stored for all its stacks."""
-    if not history.unfinished:
-        return [job]
-    frames = history.facts.frames if history.facts else None
-    holes: list[tuple[int, float]] = []
-    for stack in job.stacks:
-        reached, version = 0, (stack, *_encoding(stack, history, settings), False)
-        for part in sorted(part for part in history.unfinished if part[:4] == version):
-            holes += [(reached, part.start)] if reached < part.start else []
-            reached = max(reached, part.stop)
-        holes += [(reached, float("inf"))] if frames is None or reached < frames - stack.stride else []
-    merged: list[tuple[int, float]] = []
-    for start, stop in sorted(holes):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
-    return [job._replace(start=start, stop=None if stop == float("inf") else int(stop)) for start, stop in merged]
-
-
-def estimated_bytes(works: Sequence[Work], settings: Settings) -> int:
-    """From the bytes that real clips take; calm or busy ones may take half or twice as many."""
-    per_pixel = {stack: _bytes_per_pixel(stack, settings) for stack in settings.requested}
-    return round(
-        sum(
-            work.video.width * work.video.height * per_pixel[stack] * work.fields(stack.stride)
-            for work in works
-            for stack in work.job.stacks
-        )
-    )
-
-
-def _bytes_per_pixel(stack: StackKey, settings: Settings) -> float:
-    if stack == RGB_STACK:
-        return 0.3
-    detail = stack.stride * max(1, stack.gamma) * codecs.DEFAULT_PRECISION_PX / settings.precision
-    return min(0.46 * detail**0.3, 3) if settings.codec == "exact" else min(0.08 * detail**0.2, 0.25)

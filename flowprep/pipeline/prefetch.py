@@ -25,6 +25,7 @@ class _Feed:
     def __init__(self, job: Job) -> None:
         self.clip, self.chunks, self.bytes = Clip(job), deque[Chunk](), 0
         self.finished = False
+        self.hashed_blocks = 0
         self.error: BaseException | None = None
 
 
@@ -69,11 +70,12 @@ class Prefetcher:
             yield chunk
 
     def _await_frames(self, feed: _Feed) -> None:
-        idle_seconds, frames = 0.0, -1
+        idle_seconds, progress = 0.0, -1
         while not self._changed.wait_for(lambda: feed.chunks or feed.finished, _POLL_SECONDS):
             # Counted in polls, so that a suspended process does not take its own pause for a hang.
-            seen, frames = frames, len(feed.clip.decoded.timestamps)
-            idle_seconds = idle_seconds + _POLL_SECONDS if seen == frames else 0
+            frames = len(feed.clip.decoded.timestamps)
+            seen, progress = progress, feed.hashed_blocks + frames
+            idle_seconds = idle_seconds + _POLL_SECONDS if seen == progress else 0
             if idle_seconds >= self._recipe.timeout_seconds:
                 self._fail(feed, "hang", f"decoding gave no frame for {idle_seconds:g} s, after frame {frames}")
                 feed.finished = True
@@ -107,13 +109,17 @@ class Prefetcher:
             if self._closed or feed.finished:
                 raise _StoppedError
 
+        def count_block() -> None:
+            check()
+            feed.hashed_blocks += 1
+
         def has_room() -> bool:
             # The video that is being solved has a budget of its own, so that those behind it cannot starve it.
             is_next = bool(self._feeds) and feed is self._feeds[0]
             return self._closed or (2 * feed.bytes if is_next else self._bytes) < self._budget_bytes
 
         try:
-            clip.fingerprint = fingerprint(job.source.path)
+            clip.fingerprint = fingerprint(job.source.path, job.with_hash, count_block)
         except OSError as error:
             raise VideoError("read", error.strerror or str(error)) from None
         stop = None if job.stop is None else job.stop + job.reach

@@ -1,84 +1,85 @@
 """Adding corrected stacks from stored flow, without the videos."""
 
 import time
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from flowprep.correction import Correction
-from flowprep.devices import get_device
-from flowprep.devices.base import slices
 from flowprep.devices.hardware import count_cores
-from flowprep.pipeline.extraction import Report
+from flowprep.errors import NotStoredError
+from flowprep.pipeline.report import Report
 from flowprep.pipeline.runner import Observer
-from flowprep.store import FlowStack, StackKey, Store, codecs, open_store
-from flowprep.store.index import Index
-from flowprep.store.records import RGB_STACK, History, Part
-from flowprep.store.runs import run_folder
-from flowprep.store.settings import record_request
+from flowprep.store import StackKey, Store
+from flowprep.store.history import History
+from flowprep.store.keys import Encoding, flow_stacks
+from flowprep.store.quantising import coarse_step_notes
+from flowprep.store.settings import Binding
+from flowprep.store.transfer import recode
 from flowprep.store.writer import ShardWriter
+from flowprep.store.writing import open_for_writing, settle
 
-_BATCH_PIXELS = 1 << 20
-Missing = dict[StackKey, list[StackKey]]  # an uncorrected stack -> the stacks to derive from it
+Missing = dict[StackKey, dict[StackKey, Encoding]]  # an uncorrected stack -> the stacks to derive from it
 
 
-def add_corrections(path: Path, corrections: Iterable[Correction], observer: Observer) -> Report:
-    """Give every uncorrected stack of the store at `path` each of `corrections` that it lacks."""
-    started, store, corrections = time.monotonic(), open_store(path), sorted(set(corrections))
-    missing = {key: wanted for key in store.videos if (wanted := _missing(store, key, corrections))}
+def add_corrections(
+    path: Path, gammas: Sequence[float], scale: float | None, remove_dominant: bool, observer: Observer
+) -> Report:
+    """Give every uncorrected stack of the store at `path` each of these corrections that it lacks."""
+    started, store = time.monotonic(), Store(path)
+    originals = {stack.uncorrected for stack in flow_stacks(store.settings.requested)}
+    if not originals:
+        raise NotStoredError(
+            f"{store.path} has no flow to correct; add it with: flowprep extract VIDEOS -o STORE --flow"
+        )
+    wanted = {
+        store.resolve(plain.stride, gamma, method=plain.method, scale=scale, remove_dominant=remove_dominant)
+        for plain in originals
+        for gamma in gammas
+    }
+    missing = {key: lacking for key in store.videos if (lacking := _missing(store, key, wanted))}
     report = Report(videos=len(store), done=len(missing), skipped=len(store) - len(missing))
-    total = sum(store[key].frames - plain.stride for key, wanted in missing.items() for plain in wanted)
-    with (
-        run_folder(store.path) as scratch,
-        ShardWriter(store.path, scratch) as writer,
-        ThreadPoolExecutor(count_cores()) as pool,
-    ):
-        for number, (key, wanted) in enumerate(missing.items()):
-            for count in _derive(store, History(store.index.entries(key)), wanted, writer, pool):
-                report.pairs += count
-                observer.progress(number, len(missing), report.pairs, total)
-    if added := {stack for wanted in missing.values() for stacks in wanted.values() for stack in stacks}:
-        record_request(store.path, added)
-    Index(store.path).save()
+    targets = {target for lacking in missing.values() for each in lacking.values() for target in each.items()}
+    if targets:
+        total = sum(plain.length(store[key].frames) for key, lacking in missing.items() for plain in lacking)
+        settings = replace(store.settings, requested=frozenset(stack for stack, _ in targets))
+        binding = Binding(settings, store.folder_classes, store.index.removals.next_revision())
+        with open_for_writing(store.path, observer.message) as destination:
+            with (
+                ShardWriter(replace(destination, binding=binding)) as writer,
+                ThreadPoolExecutor(count_cores()) as pool,
+            ):
+                for number, (key, lacking) in enumerate(missing.items()):
+                    for count in _derive(store, key, lacking, writer, pool):
+                        report.pairs += count
+                        observer.progress(number, len(missing), report.pairs, total)
+            settle(Store(path))
+    steps = [encoding.step_px for _, encoding in targets]
+    report.notes = coarse_step_notes(steps, store.settings.precision) + store.problems
     report.seconds = time.monotonic() - started
     return report
 
 
-def _missing(store: Store, key: str, corrections: list[Correction]) -> Missing:
-    """Raises FlowprepError, with the command to use instead, if the stored flow cannot give one of `corrections`."""
+def _missing(store: Store, key: str, wanted: set[StackKey]) -> Missing:
+    """Raises FlowprepError, with the command to use instead, if the stored flow cannot give one of `wanted`."""
     video, missing = store[key], Missing()
-    for method, stride in sorted({stack[:2] for stack in video.stacks if stack != RGB_STACK}):
-        for stack in (StackKey.of(method, stride, each) for each in corrections):
-            if stack not in video.stacks:
-                video.stack(stack)
-                missing.setdefault(StackKey(method, stride), []).append(stack)
+    originals = {stack.uncorrected for stack in flow_stacks(video.stacks)}
+    for stack in sorted(wanted.difference(video.stacks)):
+        if stack.uncorrected in originals:
+            derived = video.stack(stack)
+            encoding = stack.encoding(derived.codec, derived.step_px, video.width, video.height)
+            missing.setdefault(stack.uncorrected, {})[stack] = encoding._replace(derived=True)
     return missing
 
 
-def _derive(
-    store: Store, history: History, wanted: Missing, writer: ShardWriter, pool: ThreadPoolExecutor
-) -> Iterator[int]:
+def _derive(store: Store, key: str, missing: Missing, writer: ShardWriter, pool: Executor) -> Iterator[int]:
     """Write one video's stacks, and yield the number of fields read as it goes."""
-    facts, device = history.facts, get_device("cpu", threads=1)
-    if facts is None:
-        return
-    # It takes the revision of what it is derived from, so that it never outranks a newer version of the video.
-    video = writer.begin(replace(history.known, parts=[], failure=None, written_ns=0))
-    size = (facts.width, facts.height)
-    for plain, stacks in wanted.items():
-        source = FlowStack(store.path, history.stacks[plain], facts)
-        steps = {stack: codecs.step_px(source.step_px, stack.correction, *size) for stack in stacks}
-
-        def encode(part: slice, source: FlowStack = source, steps: dict[StackKey, float] = steps) -> list[list[bytes]]:
-            flow = source[part]
-            packed = (stack.correction.quantise(device, flow, step) for stack, step in steps.items())
-            return [[codecs.encode_field("exact", planes) for planes in fields] for fields in packed]
-
-        parts = slices(len(source), max(1, _BATCH_PIXELS // (facts.width * facts.height)))
-        for some in slices(len(parts), 8 * count_cores()):
-            for part, encoded in zip(parts[some], pool.map(encode, parts[some])):
-                for (stack, step), items in zip(steps.items(), encoded):
-                    writer.append(video, Part(stack, "exact", step, True, part.start, part.start, ""), items, size)
-                yield part.stop - part.start
-    writer.end(video)
+    version, video = History(store.index.live_entries(key)).current, store[key]
+    # It keeps the revision of what it is derived from, so that it never outranks a newer version of the video.
+    newest = version.entries[0]
+    revision = max(newest.revision, store.index.removals.last_revision + 1)
+    entry = replace(newest, revision=revision, written_ns=0, decoding=version.decoding, moved_from=None)
+    written = writer.begin(replace(entry, fingerprint=version.fingerprint, failure=None), version.size)
+    for plain, targets in missing.items():
+        yield from recode(video.stack(plain), targets, writer, written, pool)
+    writer.end(written)

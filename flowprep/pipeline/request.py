@@ -8,10 +8,11 @@ from typing import Any
 
 from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
-from flowprep.limits import MAX_STACKS, MAX_STRIDE, positive_number, whole_number
+from flowprep.limits import MAX_STACKS, MAX_STRIDE, listed, positive_number, whole_number
 from flowprep.methods import MethodSpec, method_spec, recorded_spec
-from flowprep.store.codecs import DEFAULT_PRECISION_PX, FLOW_CODECS
-from flowprep.store.records import RGB_STACK, StackKey
+from flowprep.store.codecs import flow_codec
+from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
+from flowprep.store.resolver import DEFAULT_METHOD, likely_scales
 from flowprep.store.settings import Settings
 from flowprep.video.geometry import Geometry
 
@@ -33,6 +34,7 @@ class Request:
     rgb: bool | None = None
     codec: str | None = None
     precision: float | None = None
+    flow: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("strides", "gammas", "methods"):
@@ -41,41 +43,53 @@ class Request:
 
     def resolve(self, stored: Settings | None) -> Settings:
         """The settings of this run. Its `requested` are the stacks that it wants."""
-        stacks = self._stacks(stored.requested if stored else frozenset())
-        names = sorted({stack.method for stack in stacks - {RGB_STACK}})
+        defaults = stored or Settings()
+        stacks = self._flow_stacks(defaults.requested)
+        if self.rgb or (self.rgb is None and RGB_STACK in defaults.requested):
+            stacks.add(RGB_STACK)
+        if not stacks:
+            raise FlowprepError("with no flow and no frames there is nothing to store; add --rgb or --flow")
+        names = methods_of(stacks)
         overrides = self._overrides(names)
-        fixed = stored.methods if stored else {}
-        methods = {name: self._method(name, overrides[name], fixed.get(name)) for name in names}
-        codec = self.codec or (stored.codec if stored else FLOW_CODECS[0])
-        if codec not in FLOW_CODECS:
-            raise FlowprepError(f"codec is {codec!r}; use {' or '.join(FLOW_CODECS)}")
-        precision = stored.precision if stored else DEFAULT_PRECISION_PX
-        precision = positive_number("precision", precision if self.precision is None else self.precision, 16)
-        return Settings(self._geometry(stored), codec, precision, methods, stacks)
+        methods = {name: self._method(name, overrides[name], defaults.methods.get(name)) for name in names}
+        codec = flow_codec(self.codec or defaults.codec).name
+        precision = positive_number("precision", defaults.precision if self.precision is None else self.precision, 16)
+        return Settings(self._geometry(stored), codec, precision, methods, frozenset(stacks))
 
-    def _stacks(self, earlier: frozenset[StackKey]) -> frozenset[StackKey]:
+    def _flow_stacks(self, earlier: frozenset[StackKey]) -> set[StackKey]:
         """The stacks asked for earlier, with each given option put in place of theirs."""
-        strides = PAPER_STRIDES if isinstance(self.strides, str) and self.strides == "paper" else self.strides
-        given = (
-            _listed("methods", self.methods),
-            [whole_number("stride", stride, 1, MAX_STRIDE) for stride in _listed("strides", strides)],
-            _listed("gammas", self.gammas),
-            _listed("scale", self.scale),
-            _listed("remove_dominant", self.remove_dominant),
-        )
-        models = earlier - {RGB_STACK} or {StackKey("tvl1", 1)}
-        # Uncorrected stacks have no scale of their own to hand down to a new γ.
-        scales = sorted({stack.scale for stack in models if stack.gamma != 1})
-        choices = {tuple(None if new else old for new, old in zip(given, stack)) for stack in models}
+        options = (self.strides, self.gammas, self.scale, self.remove_dominant, self.methods, self.preset)
+        describes_flow = bool(self.overrides) or any(option is not None for option in options)
+        if self.flow is False and describes_flow:
+            raise FlowprepError("--no-flow contradicts the options that describe flow, such as --stride; give one")
+        if self.flow is False or (earlier == {RGB_STACK} and not self.flow and not describes_flow):
+            return set()
+        named = PAPER_STRIDES if isinstance(self.strides, str) and self.strides == "paper" else self.strides
+        given = {
+            "method": listed("methods", self.methods),
+            "stride": [whole_number("stride", stride, 1, MAX_STRIDE) for stride in listed("strides", named)],
+            "gamma": listed("gammas", self.gammas),
+            "remove_dominant": listed("remove_dominant", self.remove_dominant),
+        }
+        # Earlier stacks that differ only in what is given now lead to the same new ones.
+        replaced = {name: values[0] for name, values in given.items() if values}
+        models = {stack._replace(**replaced) for stack in flow_stacks(earlier) or {StackKey(DEFAULT_METHOD, 1)}}
         stacks = set()
-        for kept in choices:
-            options = [new or [old] for new, old in zip(given, kept)]
-            options[3] = given[3] or (scales if given[2] else []) or options[3]
-            for method, stride, *correction in product(*options):
-                stacks.add(StackKey.of(method, stride, Correction(*correction)))
+        for model in models:
+            choices = (values or [getattr(model, name)] for name, values in given.items())
+            for method, stride, gamma, remove_dominant in product(*choices):
+                stack = StackKey(method, stride, gamma, model.scale, remove_dominant)
+                for scale in self._scales(stack, earlier):
+                    stacks.add(StackKey.of(method, stride, Correction(gamma, scale, remove_dominant)))
                 if len(stacks) > MAX_STACKS:
                     raise FlowprepError(f"that is over {MAX_STACKS} stacks a video; give fewer strides or gammas")
-        return frozenset(stacks | ({RGB_STACK} if self.rgb or (self.rgb is None and RGB_STACK in earlier) else set()))
+        return stacks
+
+    def _scales(self, stack: StackKey, earlier: frozenset[StackKey]) -> list[float]:
+        """An earlier γ keeps its own scale. One that is given takes those that a reader would look for."""
+        if self.scale is not None:
+            return listed("scale", self.scale)
+        return [stack.scale] if self.gammas is None else likely_scales(earlier, stack)
 
     def _overrides(self, names: list[str]) -> dict[str, dict[str, Any]]:
         overrides: dict[str, dict[str, Any]] = {name: {} for name in names}
@@ -111,17 +125,8 @@ class Request:
         return stored.geometry
 
 
-def method_specs(settings: Settings) -> dict[str, MethodSpec]:
-    return {name: recorded_spec(name, record) for name, record in settings.methods.items()}
-
-
-def _listed(name: str, values: Any) -> list[Any]:
-    if values is None:
-        return []
-    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not listed:
-        raise FlowprepError(f"{name} is empty; give at least one, or leave it out")
-    return listed
+def method_specs(records: Mapping[str, dict[str, Any]]) -> dict[str, MethodSpec]:
+    return {name: recorded_spec(name, record) for name, record in records.items()}
 
 
 def _as_json(method: MethodSpec) -> dict[str, Any]:

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError
+from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.pipeline import balance, task
 from flowprep.pipeline.cluster import Cluster, local_cluster, users_cluster
-from flowprep.pipeline.jobs import Clip, Job, Outcome, Recipe
+from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe
 from flowprep.pipeline.seats import Seat, choose_seats, describe, fall_back
+from flowprep.slicing import slices
 from flowprep.store.records import Failure
 from flowprep.video.probe import Probe
+from flowprep.video.sources import Fingerprint
 
 _SPLIT_WAYS = 8
+_SOURCES_PER_READ = 256
 _TRIES_ALONE = 3  # before a video is blamed, since workers are also killed from outside
 _MOST_WORKERS_ON_A_FAULTY_GPU = 4  # in a row; an adaptive cluster would go on starting new ones there
 
@@ -50,6 +53,23 @@ class Where:
     @property
     def is_local(self) -> bool:
         return self.client is None and self.scheduler is None
+
+
+def read_fingerprints(
+    requests: Sequence[tuple[str, bool]], where: Where, observer: Observer
+) -> list[Fingerprint | None]:
+    """For each path, with whether to hash all of it. A cluster's workers do the reading, and else this machine."""
+    batches = [requests[some] for some in slices(len(requests), _SOURCES_PER_READ)]
+    if len(batches) > 1:
+        observer.message(f"Reading {len(requests):,} videos, to compare them with what is stored")
+    if where.is_local or not batches:
+        return [fingerprint for batch in batches for fingerprint in task.fingerprint_all(batch)]
+    with users_cluster(where.client, where.scheduler) as cluster:
+        numbers = [cluster.submit(partial(task.fingerprint_all, batch)) for batch in batches]
+        results = {event.number: event.value for event in cluster.events() if event.kind == "done"}
+    if len(results) < len(numbers):
+        raise RunAbortedError("a worker died while it read the videos; run the same command again")
+    return [each and Fingerprint(*each) for number in numbers for each in results[number]]
 
 
 @contextmanager
@@ -134,13 +154,13 @@ class Run:
         self.gpu_faults: dict[str, str] = {}
         self._faulty_workers: defaultdict[str, set[str]] = defaultdict(set)  # by card, since any task got further
 
-    def execute(self, recipe: Recipe | None = None, alive: Path | None = None) -> list[Outcome]:
+    def execute(self, open_sink: OpenSink, alive: Path | None = None) -> list[Outcome]:
         """Compute every job, and return one outcome a video. Tasks stop if the folder `alive` is removed."""
-        recipe, seats, cores = recipe or self.recipe, self._seats[: len(self._tasks)], None
+        seats, cores = self._seats[: len(self._tasks)], None
         if self._cluster.supervisor is not None:
             self._cluster.supervisor.grow(seats)
             cores = sum(seat.cores for seat in self._seats) // len(seats)
-        options = (recipe, self._device, cores, alive)
+        options = (self.recipe, open_sink, self._device, cores, alive)
         submit = lambda jobs: self._cluster.submit(partial(task.compute, jobs, *options))  # noqa: E731
         tally = _Tally([job for jobs in self._tasks for job in jobs], self.pairs, self._observer)
         running = {submit(jobs): jobs for jobs in self._tasks}
@@ -162,7 +182,7 @@ class Run:
                 tally.note(number, [], 0)
                 deaths[jobs[0]] += len(jobs) == 1
                 if deaths[jobs[0]] >= _TRIES_ALONE:
-                    tally.finish(number, jobs, [_record_crash(jobs[0], value, recipe)])
+                    tally.finish(number, jobs, [_record_crash(jobs[0], value, open_sink)])
                 else:
                     size = math.ceil(len(jobs) / _SPLIT_WAYS)
                     running |= {submit(jobs[i : i + size]): jobs[i : i + size] for i in range(0, len(jobs), size)}
@@ -187,13 +207,17 @@ class Run:
             self._observer.message(str(fault))
 
 
-def _outcome(key: str, failure: list[str] | None, pairs: int, frames: int, dropped: Any, notes: Any) -> Outcome:
-    return Outcome(key, Failure(*failure) if failure else None, pairs, frames, tuple(dropped), tuple(notes))
+def _outcome(
+    key: str, failure: list[str] | None, pairs: int, frames: int, dropped: Any, notes: Any, size: Any
+) -> Outcome:
+    return Outcome(
+        key, Failure(*failure) if failure else None, pairs, frames, tuple(dropped), tuple(notes), tuple(size)
+    )
 
 
-def _record_crash(job: Job, reason: str, recipe: Recipe) -> Outcome:
+def _record_crash(job: Job, reason: str, open_sink: OpenSink) -> Outcome:
     clip = Clip(job, failure=Failure(job.source.key, "crash", f"{reason}, {_TRIES_ALONE} times"))
-    with recipe.open_sink() as sink:
+    with open_sink() as sink:
         sink.end(clip)
     return Outcome.of(clip)
 
@@ -221,8 +245,4 @@ class _Tally:
         videos, pairs = self.under_way.pop(number)
         self.videos, self.pairs = self.videos + videos, self.pairs + pairs
         for new in outcomes:
-            old = self.outcomes.get(new.key, Outcome(new.key))
-            described = new if new.frames else old
-            notes = tuple(dict.fromkeys(old.notes + new.notes))
-            merged = described._replace(failure=old.failure or new.failure, pairs=old.pairs + new.pairs, notes=notes)
-            self.outcomes[new.key] = merged
+            self.outcomes[new.key] = self.outcomes.get(new.key, Outcome(new.key)).followed_by(new)

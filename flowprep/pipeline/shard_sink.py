@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -10,55 +9,60 @@ from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import RunAbortedError
 from flowprep.pipeline.jobs import Clip
-from flowprep.store import codecs
-from flowprep.store.records import RGB_STACK, Entry, Facts, Part, StackKey
-from flowprep.store.writer import OpenEntry, ShardWriter
+from flowprep.store.codecs import FLOW_CODECS
+from flowprep.store.keys import StackKey
+from flowprep.store.quantising import step_px
+from flowprep.store.records import Entry, Facts
+from flowprep.store.settings import Settings
+from flowprep.store.writer import Destination, OpenEntry, ShardWriter
 
 
 @contextmanager
-def open_shard_sink(store: Path, scratch: Path, codec: str, precision: float) -> Iterator["ShardSink"]:
-    if not scratch.is_dir():
-        raise RunAbortedError(f"a worker does not see {store}; put the store on a file system that all nodes share")
-    with ShardWriter(store, scratch) as writer:
-        yield ShardSink(writer, codec, precision)
+def open_shard_sink(destination: Destination, settings: Settings) -> Iterator["ShardSink"]:
+    if not destination.scratch.is_dir():
+        raise RunAbortedError(
+            f"a worker does not see {destination.store}; put the store on a file system that all nodes share"
+        )
+    with ShardWriter(destination) as writer:
+        yield ShardSink(writer, settings)
 
 
 class ShardSink:
-    def __init__(self, writer: ShardWriter, codec: str, precision: float) -> None:
-        self.writer, self.codec, self.precision = writer, codec, precision
+    def __init__(self, writer: ShardWriter, settings: Settings) -> None:
+        self.writer, self.settings = writer, settings
         self._open: dict[int, OpenEntry] = {}
 
     def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
-        step_px = codecs.step_px(self.precision, correction, *flow.shape[2:])
-        return codecs.pack_fields(device, self.codec, correction, flow, step_px)
+        _, _, height, width = flow.shape
+        step = step_px(self.settings.precision, correction, width, height)
+        return FLOW_CODECS[self.settings.codec].pack(device, correction, flow, step)
 
     def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> list[bytes]:
-        if stack == RGB_STACK:
-            return [codecs.encode_frame(frame) for frame in items]
-        return [codecs.encode_field(self.codec, planes) for planes in items]
+        return list(map(stack.kind.codec(self.settings.codec).encode, items))
 
     def write(self, clip: Clip, stack: StackKey, start: int, encoded: list[bytes]) -> None:
-        size = clip.decoded.size
-        if stack == RGB_STACK:
-            codec, step_px = codecs.RGB_CODEC, 0.0
-        else:
-            codec, step_px = self.codec, codecs.step_px(self.precision, stack.correction, *size)
-        self.writer.append(self._entry(clip), Part(stack, codec, step_px, False, start, start, ""), encoded, size)
+        encoding = stack.encoding(self.settings.codec, self.settings.precision, *clip.decoded.size)
+        self.writer.append(self._entry(clip), stack, encoding, start, encoded)
 
     def end(self, clip: Clip) -> None:
-        video, found = self._entry(clip), clip.decoded
+        video, found, job = self._entry(clip), clip.decoded, clip.job
         del self._open[id(clip)]
         video.entry.failure = clip.failure
-        if clip.failure or not found.complete:
+        is_whole_job = job.start == 0 and job.stop is None
+        if clip.failure and clip.failure == job.known_failure and is_whole_job and not video.is_partly_published:
+            self.writer.drop(video)  # the store says so already
+        elif clip.failure or not found.complete:
             self.writer.end(video)
-            return
-        frames = len(found.timestamps)
-        facts = Facts(frames, *found.size, *found.source_size, found.fps, found.notes, clip.dropped_strides)
-        self.writer.end(video, facts, found.timestamps, found.source_frames)
+        else:
+            frames = len(found.timestamps)
+            facts = Facts(frames, *found.size, *found.source_size, found.fps, found.notes, clip.dropped_strides)
+            video.entry.decoding = video.entry.decoding | {"timing": found.timing_digest()}
+            self.writer.end(video, facts, found.timestamps, found.source_frames)
 
     def _entry(self, clip: Clip) -> OpenEntry:
         if id(clip) not in self._open:
             source = clip.job.source
             entry = Entry(source.key, source.path, clip.fingerprint, clip.job.revision, given=source.given)
-            self._open[id(clip)] = self.writer.begin(entry)
+            entry.decoding = {"geometry": self.settings.geometry.describe(), **clip.decoded.how()}
+            self._open[id(clip)] = self.writer.begin(entry, clip.decoded.size)
         return self._open[id(clip)]

@@ -1,11 +1,11 @@
 """What runs on a Dask worker. Results go back as events, so no worker is ever dialled."""
 
-import errno
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from flowprep.devices.hardware import count_cores
 from flowprep.errors import FaultyGpuError, RunAbortedError
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.gpu_check import prove
-from flowprep.pipeline.jobs import Job, Recipe
+from flowprep.pipeline.jobs import Job, OpenSink, Recipe
 from flowprep.pipeline.seats import UNUSABLE_STATUS, Seat
 from flowprep.pipeline.watchdog import Watchdog
+from flowprep.store.files import reporting_full_disk
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import probe_all
+from flowprep.video.sources import Fingerprint, readable_fingerprint
 
 Tell = Callable[[Any], None]
 
@@ -27,6 +29,7 @@ Tell = Callable[[Any], None]
 seat: Seat | None = None
 watchdog: Watchdog | None = None
 _REPORT_SECONDS = 0.2
+_READING_THREADS = 8
 
 
 def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
@@ -39,15 +42,10 @@ def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
         worker.log_event(topic, json.dumps([number, kind, value]))
 
     try:
-        send("done", work(lambda progress: send("progress", progress)))
+        with reporting_full_disk():
+            send("done", work(lambda progress: send("progress", progress)))
     except FaultyGpuError as error:
         error.worker, error.gpu = worker.address, seat.gpu if seat else None
-        raise
-    except (OSError, RuntimeError) as error:
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(code) in str(error):  # HDF5 gives the cause only as text
-                advice = "free some space and run the same command again"
-                raise RunAbortedError(f"cannot write ({os.strerror(code).lower()}); {advice}") from None
         raise
 
 
@@ -64,8 +62,23 @@ def survey(device_name: str, paths: Sequence[str], geometry: Geometry, tell: Tel
     return {"kind": device.kind, "probes": probe_all(paths, geometry)}
 
 
+def fingerprint_all(requests: Sequence[tuple[str, bool]], tell: Tell | None = None) -> list[Fingerprint | None]:
+    """Each request is a path, and whether to hash all of it."""
+    pool = ThreadPoolExecutor(_READING_THREADS)
+    try:
+        return list(pool.map(lambda request: readable_fingerprint(*request), requests))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def compute(
-    jobs: Sequence[Job], recipe: Recipe, device_name: str, cores: int | None, alive: Path | None, tell: Tell
+    jobs: Sequence[Job],
+    recipe: Recipe,
+    open_sink: OpenSink,
+    device_name: str,
+    cores: int | None,
+    alive: Path | None,
+    tell: Tell,
 ) -> Any:
     """Run `jobs`, for as long as the folder `alive` exists."""
     if watchdog:
@@ -84,7 +97,7 @@ def compute(
         device = _open_device(device_name, cores or (seat.cores if seat else 1))
         cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
         prove(device, recipe.methods.values())
-        return run_jobs(jobs, recipe, device, cores, on_progress)
+        return run_jobs(jobs, recipe, open_sink, device, cores, on_progress)
     except Exception as error:
         if seat and is_cuda_fault(error):  # a fresh process gets a fresh context, and the task is tried again
             print(f"A worker on GPU {seat.gpu} stops: {error}", file=sys.stderr, flush=True)

@@ -21,12 +21,19 @@ class Sheet:
     ----------
     tile : the (width, height) of each picture
     full_px : for each stride, the speed that is drawn in full colour
+    derived : for each cell, whether it is marked as derived from stored flow
     """
 
     def __init__(
-        self, title: str, tile: tuple[int, int], strides: Sequence[int], gammas: Sequence[float], full_px: list[float]
+        self,
+        title: str,
+        tile: tuple[int, int],
+        strides: Sequence[int],
+        gammas: Sequence[float],
+        full_px: list[float],
+        derived: list[list[bool]],
     ) -> None:
-        self.tile, self.full_px = tile, full_px
+        self.tile, self.full_px, self.derived = tile, full_px, derived
         column = max(tile[0], _NARROWEST_COLUMN) + _GAP
         group = max(len(gammas) * column, 200) - _GAP + _GROUP_GAP
         left = _MARGIN + max(tile[0], 190) + _GROUP_GAP
@@ -56,10 +63,12 @@ class Sheet:
         page = self._background.copy()
         _text(page, caption, _MARGIN, self._ys[0])
         self._paste(page, _MARGIN, self._ys[0], None if frame is None else self._fitted(frame), "video not found")
-        for y, row, full in zip(self._ys, rows, self.full_px):
-            for x, flow in zip(self._xs, row):
+        for y, row, full, marks in zip(self._ys, rows, self.full_px, self.derived):
+            for x, flow, is_derived in zip(self._xs, row, marks):
                 picture = None if flow is None else flow_colours(np.stack([self._fitted(each) for each in flow]), full)
                 self._paste(page, x, y, picture, "no flow stored")
+                if is_derived and picture is not None:
+                    _text(page, "derived", x + _GAP, y + self.tile[1] + 2, _FAINT)
         return page
 
     def _fitted(self, image: np.ndarray) -> np.ndarray:

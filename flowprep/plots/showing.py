@@ -10,12 +10,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowprep.correction import DEFAULT_SCALE_PX, Correction, correct
+from flowprep.correction import correct
 from flowprep.errors import FlowprepError, NotStoredError, VideoError
 from flowprep.limits import whole_number
 from flowprep.plots.sheet import Sheet
 from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video, open_store
-from flowprep.store.matching import Naming, match
+from flowprep.store.keys import flow_stacks
+from flowprep.store.resolver import choose_method
+from flowprep.store.selection import find_video
 from flowprep.video.decode import Decoded, decode
 from flowprep.video.encode import write_video
 from flowprep.video.geometry import RGB
@@ -40,20 +42,20 @@ def show(
     frame: int | None = None,
     tile: int = 240,
     overwrite: bool = False,
-) -> None:
-    """Draw one video's flow to `output`. The options are those of `flowprep show`."""
+) -> list[StackKey]:
+    """Draw one video's flow to `output`, and return the stacks that are derived. The options are `flowprep show`'s."""
     opened, path = store if isinstance(store, Store) else open_store(store), Path(output)
     if path.suffix.lower() not in _SUFFIXES:
         raise FlowprepError(f"the output is {path}; end its name with .png, .jpg or .mp4")
-    video = _find(opened, key)
+    video = opened[find_video(opened, key)]
     if path.exists() and any(_is_source(opened[each], path) for each in opened if Path(each).name == path.name):
         raise FlowprepError(f"the output {path} is one of the store's videos; give -o another name")
     if path.is_dir() or (path.exists() and not overwrite and not _is_sheet_or_empty(path)):
         raise FlowprepError(f"the output {path} exists and is not a sheet; give -o another name, or add --overwrite")
-    grid = _Grid(video, strides, gammas, method, scale)
+    grid = _Grid(opened, video, strides, gammas, method, scale)
     zoom = whole_number("tile", tile, 32, 2048) / max(video.width, video.height)
     size = (max(1, round(video.width * zoom)), max(1, round(video.height * zoom)))
-    if size[0] * size[1] * len(grid.strides) * len(grid.corrections) > _MOST_SHEET_PIXELS:
+    if size[0] * size[1] * len(grid.strides) * 2 * len(grid.gammas) > _MOST_SHEET_PIXELS:
         raise FlowprepError("the sheet would be too large; give fewer strides or gammas, or a smaller --tile")
     times, is_video = range(video.frames - grid.strides[0]), path.suffix.lower() == ".mp4"
     if not is_video:
@@ -61,7 +63,12 @@ def show(
         times = times[middle if frame is None else whole_number("frame", frame, 0, times[-1]) :][:1]
     full_px = grid.scales(times[:: -(-len(times) // _SCALE_FRAMES)])
     sheet = Sheet(
-        f"{video.key}  |  {grid.method}, {video.width}x{video.height}", size, grid.strides, grid.gammas, full_px
+        f"{video.key}  |  {grid.method}, {video.width}x{video.height}",
+        size,
+        grid.strides,
+        grid.gammas,
+        full_px,
+        grid.derived_cells,
     )
     pictures = chain(_frames(opened, video, times), repeat(None))
     pages = (sheet.draw(f"Frame {t}", picture, grid.rows(t)) for t, picture in zip(times, pictures))
@@ -76,6 +83,7 @@ def show(
         with staged.open("ab") as file:
             file.write(_SIGNATURE)
         staged.replace(path)
+    return sorted(grid.derived)
 
 
 class _Grid:
@@ -83,28 +91,37 @@ class _Grid:
 
     def __init__(
         self,
+        store: Store,
         video: Video,
         strides: Sequence[int] | None,
         gammas: Sequence[float] | None,
         method: str | None,
         scale: float | None,
     ) -> None:
-        methods = sorted({stack.method for stack in video.stacks if stack != RGB_STACK})
-        if not methods:
-            raise NotStoredError(f"{video.key!r} has {video.frames} frames, too few for the store's strides")
-        self.method = method or ("tvl1" if "tvl1" in methods else methods[0])
-        stored = [stack for stack in video.stacks if stack.method == self.method and stack != RGB_STACK]
+        if not flow_stacks(video.stacks):
+            why = f"{video.frames} frames, too few for the store's strides" if video.dropped_strides else "no flow"
+            raise NotStoredError(f"{video.key!r} has {why}")
+        self.method = method or choose_method(store.settings.requested, min(strides) if strides else None)
+        stored = [stack for stack in flow_stacks(video.stacks) if stack.method == self.method]
         self.strides = sorted(set(strides or [stack.stride for stack in stored] or [1]))
         for stride in set(self.strides) - {stack.stride for stack in stored}:
             video.flow(stride, method=self.method)  # raises, with the command that computes it
-        corrected = [stack for stack in stored if stack.gamma != 1]
-        self.gammas = sorted(set(gammas or ([stack.gamma for stack in stored] if corrected else _DEFAULT_GAMMAS)))
-        scale = scale if scale is not None else corrected[0].scale if corrected else DEFAULT_SCALE_PX
-        self.corrections = [Correction(gamma, scale, removed) for removed in (False, True) for gamma in self.gammas]
+        has_corrected = any(stack.gamma != 1 for stack in stored)
+        self.gammas = sorted(set(gammas or ([stack.gamma for stack in stored] if has_corrected else _DEFAULT_GAMMAS)))
         self._stacks: dict[StackKey, FlowStack] = {key: video.stack(key) for key in stored}
+        self._cells = [
+            [
+                store.resolve(stride, gamma, method=self.method, scale=scale, remove_dominant=removed)
+                for removed in (False, True)
+                for gamma in self.gammas
+            ]
+            for stride in self.strides
+        ]
+        self.derived = {key for row in self._cells for key in row if self._is_derived(key)}
+        self.derived_cells = [[key in self.derived for key in row] for row in self._cells]
 
     def rows(self, t: int) -> list[list[np.ndarray | None]]:
-        return [self._row(stride, t) for stride in self.strides]
+        return [self._row(keys, t) for keys in self._cells]
 
     def scales(self, times: range) -> list[float]:
         """For each row, a round speed that few vectors of its fastest cell exceed."""
@@ -115,27 +132,21 @@ class _Grid:
                 fastest[number] = max([fastest[number], *(np.percentile(each, _SCALE_PERCENTILE) for each in speeds)])
         return [float(f"{speed:.2g}") for speed in fastest]
 
-    def _row(self, stride: int, t: int) -> list[np.ndarray | None]:
-        plain = self._field(StackKey(self.method, stride), t)
+    def _is_derived(self, key: StackKey) -> bool:
+        return self._stacks[key].derived if key in self._stacks else key.uncorrected in self._stacks
+
+    def _row(self, keys: list[StackKey], t: int) -> list[np.ndarray | None]:
+        plain = self._field(keys[0].uncorrected, t)
         row = []
-        for each in self.corrections:
-            flow = plain if each == Correction() else self._field(StackKey.of(self.method, stride, each), t)
+        for key in keys:
+            flow = plain if key == key.uncorrected else self._field(key, t)
             if flow is None and plain is not None:
-                flow = correct(plain, each.gamma, scale=each.scale, remove_dominant=each.remove_dominant)
+                flow = correct(plain, key.gamma, scale=key.scale, remove_dominant=key.remove_dominant)
             row.append(flow)
         return row
 
     def _field(self, key: StackKey, t: int) -> np.ndarray | None:
         return self._stacks[key][t] if t < len(self._stacks.get(key, ())) else None
-
-
-def _find(store: Store, name: str) -> Video:
-    if name in store:
-        return store[name]
-    found = match([name], store.videos, Naming())
-    if fitting := found.ambiguous.get(name):
-        raise FlowprepError(f"{name!r} fits {len(fitting):,} videos, such as {fitting[0]} and {fitting[1]}; give one")
-    return store[found.keys.get(name, name)]
 
 
 def _is_sheet_or_empty(path: Path) -> bool:

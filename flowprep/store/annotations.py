@@ -5,14 +5,16 @@ does not depend on which videos are stored: runs may add videos later, or write 
 """
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, NamedTuple, TypedDict
 
-from flowprep.store.files import read_json, write_file
+from flowprep.errors import FlowprepError
+from flowprep.store.classes import folder_of
+from flowprep.store.files import damaged_file, read_versioned_json, write_file
 from flowprep.store.matching import Naming, match
-from flowprep.store.settings import check_version
 
 ANNOTATIONS_FILE = "annotations.json"
 _ANNOTATIONS_VERSION = 1
@@ -54,20 +56,84 @@ def save_annotations(store: Path, annotations: Annotations, naming: Naming | Non
     write_file(store / ANNOTATIONS_FILE, json.dumps(content, default=vars).encode())
 
 
-def load_annotations(store: Path, videos: Sequence[str]) -> Annotations:
-    """The annotations of the stored `videos`."""
-    if not (store / ANNOTATIONS_FILE).exists():
-        folders = [PurePosixPath(key).parent.name for key in videos]
-        numbers = {name: number for number, name in enumerate(sorted(set(folders) - {""}))}
-        samples = [Sample(key, (numbers[name],) if name else ()) for key, name in zip(videos, folders)]
-        return Annotations(list(numbers), samples)
-    stored = read_json(store / ANNOTATIONS_FILE)
-    check_version(stored["format_version"], store / ANNOTATIONS_FILE)
-    keys = match((each["video"] for each in stored["samples"]), videos, Naming(**stored["naming"])).keys
-    samples = [_sample(keys[each["video"]], each) for each in stored["samples"] if each["video"] in keys]
-    return Annotations(stored["classes"], samples, stored["dataset"], stored["multi_label"])
+class _NamingJson(TypedDict):
+    any_folder: bool
+    any_case: bool
+    optional_ending: str
 
 
-def _sample(key: str, row: dict[str, Any]) -> Sample:
-    actions = tuple((label, Span(*span)) for label, span in row["actions"])
-    return Sample(key, tuple(row["labels"]), row["span"] and Span(*row["span"]), row["group"], row["splits"], actions)
+class _AnnotationsJson(TypedDict):
+    naming: _NamingJson
+    classes: list[str]
+    samples: list[Sample]
+    dataset: str | None
+    multi_label: bool
+
+
+def read_annotations(store: Path) -> tuple[Annotations, Naming] | None:
+    """The whole list as it was saved, if one is attached."""
+    path = store / ANNOTATIONS_FILE
+    if not path.exists():
+        return None
+    stored = read_versioned_json(path, _AnnotationsJson, _ANNOTATIONS_VERSION)
+    naming = Naming(**stored.pop("naming"))
+    annotations = Annotations(**stored)
+    labels = {label for sample in annotations.samples for label in sample.labels}
+    labels.update(label for sample in annotations.samples for label, _ in sample.actions)
+    if unknown := labels.difference(range(len(annotations.classes))):
+        raise damaged_file(path, f"it has no class {min(unknown)}")
+    try:
+        re.compile(naming.optional_ending)
+    except re.error as error:
+        raise damaged_file(path, error) from None
+    return annotations, naming
+
+
+def load_annotations(store: Path, videos: Sequence[str]) -> Annotations | None:
+    """The attached annotations of the stored `videos`."""
+    saved = read_annotations(store)
+    if saved is None:
+        return None
+    annotations, naming = saved
+    keys = match((sample.video for sample in annotations.samples), videos, naming).keys
+    stored = (sample for sample in annotations.samples if sample.video in keys)
+    samples = [each if keys[each.video] == each.video else replace(each, video=keys[each.video]) for each in stored]
+    return replace(annotations, samples=samples)
+
+
+def folder_annotations(classes: list[str], videos: Sequence[str]) -> Annotations:
+    """Each video as one sample, with its folder as its label."""
+    labels = {name: (number,) for number, name in enumerate(classes)}
+    return Annotations(classes, [Sample(key, labels.get(folder_of(key), ())) for key in videos])
+
+
+def renumbered(samples: Sequence[Sample], old_classes: Sequence[str], new_classes: Sequence[str]) -> list[Sample]:
+    """`samples` with the numbers that their classes have among `new_classes`."""
+    numbers = {name: number for number, name in enumerate(new_classes)}
+    new = [numbers[name] for name in old_classes]
+    return [
+        replace(
+            sample,
+            labels=tuple(sorted(new[label] for label in sample.labels)),
+            actions=tuple((new[label], span) for label, span in sample.actions),
+        )
+        for sample in samples
+    ]
+
+
+def in_split(samples: Sequence[Sample], split: str | None, fold: int | str | None) -> Sequence[Sample]:
+    """The samples that have the role `split` in the official split `fold`, by default the first. None is all."""
+    if split is None and fold is None:
+        return samples
+    if split not in ("train", "val", "test"):
+        raise FlowprepError(f"split is {split!r}; use train, val or test, and fold for the split's number")
+    folds = sorted({name for sample in samples for name in sample.splits})
+    if not folds:
+        raise FlowprepError("the store has no splits; attach them with: flowprep extract -o STORE --annotations FILE")
+    name = folds[0] if fold is None else str(fold)
+    if name not in folds:
+        raise FlowprepError(f"fold is {fold!r}; the store has {', '.join(folds)}")
+    if not (chosen := [sample for sample in samples if sample.splits.get(name) == split]):
+        roles = sorted({sample.splits[name] for sample in samples if name in sample.splits})
+        raise FlowprepError(f"fold {name} has no stored {split} samples; it has {' and '.join(roles)}")
+    return chosen

@@ -1,12 +1,17 @@
-"""Publishing files so that a reader, or a crash, finds them whole or not at all."""
+"""Publishing files so that a reader, or a crash, finds them whole or not at all, and reading them with checks."""
 
+import errno
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from flowprep.errors import DamagedStoreError
+import msgspec
+
+from flowprep.errors import DamagedStoreError, FlowprepError, RunAbortedError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -26,8 +31,22 @@ def publish(finished: Path, path: Path) -> None:
     sync(path.parent)
 
 
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(error):  # HDF5 gives the cause only as text
+                advice = "free some space and run the same command again"
+                raise RunAbortedError(f"cannot write ({os.strerror(code).lower()}); {advice}") from None
+        raise
+
+
 def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Write `path` atomically. Without `replace`, the first of several writers wins."""
+    if not replace and path.exists():
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -44,12 +63,63 @@ def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, *, replace: bool = True) -> None:
-    write_file(path, json.dumps(value, indent=1).encode(), replace=replace)
+def write_json(path: Path, value: Any, *, replace: bool = True, indent: int | None = 1) -> None:
+    write_file(path, json.dumps(value, indent=indent).encode(), replace=replace)
 
 
-def read_json(path: Path) -> Any:
+def shaped(value: Any, shape: Any) -> Any:
+    """JSON values as the type `shape`, or ValueError. They come from `json`, which takes names that are not UTF-8."""
     try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise DamagedStoreError(f"{path} is damaged ({error}); restore it from a copy") from None
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None
+
+
+def read_json(path: Path, shape: Any = Any) -> Any:
+    with _reporting_damage(path):
+        return shaped(json.loads(path.read_bytes()), shape)
+
+
+class _Versioned(TypedDict):
+    format_version: int
+
+
+def read_versioned_json(path: Path, shape: Any, newest_version: int) -> Any:
+    """The version is checked first, since a later one may have another shape."""
+    content = read_json(path)
+    with _reporting_damage(path):
+        version = shaped(content, _Versioned)["format_version"]
+    check_version(version, newest_version, path)
+    with _reporting_damage(path):
+        return shaped(content, shape)
+
+
+def check_version(version: int, newest: int, where: Path) -> None:
+    if not 1 <= version <= newest:
+        known = " and ".join(map(str, range(1, newest + 1)))
+        raise FlowprepError(f"{where} has format {version}, and this flowprep reads {known}; upgrade flowprep")
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise damaged_file(path, error) from None
+
+
+def damaged_file(path: Path, cause: object) -> DamagedStoreError:
+    return DamagedStoreError(f"{path} is damaged ({cause}); restore it from a copy")
+
+
+def missing_file(path: Path) -> DamagedStoreError:
+    return DamagedStoreError(f"{path} is missing, as in a store that was copied in part; restore it from the original")
+
+
+def names_in(folder: Path) -> list[str]:
+    """Those that are not hidden, as unfinished files are; none if there is no such folder."""
+    return [name for name in os.listdir(folder) if not name.startswith(".")] if folder.is_dir() else []
+
+
+def json_files(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(names_in(folder)) if name.endswith(".json")]

@@ -9,23 +9,32 @@ from pathlib import Path
 
 import numpy as np
 
-from flowprep.correction import DEFAULT_SCALE_PX, Correction
 from flowprep.errors import NotStoredError
-from flowprep.store.annotations import Annotations, Sample, Span, load_annotations
+from flowprep.store.annotations import Annotations, Sample, Span, folder_annotations, load_annotations
+from flowprep.store.classes import load_classes, with_new_classes
+from flowprep.store.history import Version
 from flowprep.store.index import Index
-from flowprep.store.records import RGB_STACK, Failure, History, StackKey
-from flowprep.store.settings import load_settings
+from flowprep.store.keys import FLOW, RGB_STACK, StackKey, describe_stacks
+from flowprep.store.losses import Lost, find_losses
+from flowprep.store.receipts import RECEIPTS
+from flowprep.store.records import Failure
+from flowprep.store.resolver import resolve
+from flowprep.store.settings import Settings, load_settings
 from flowprep.store.shard import read_times
 from flowprep.store.stacks import FlowStack, FrameStack
+from flowprep.units import counted, some_of
 
 MOST_DERIVED_ERROR_PX = 0.5
 
 
 def open_store(path: str | os.PathLike[str]) -> "Store":
-    """The store in the folder `path`, as it is now. It can be pickled, and used after a fork."""
-    store = Store(Path(os.path.abspath(path)))
-    for reason in store.index.damaged.values():
-        warnings.warn(reason, RuntimeWarning, stacklevel=2)
+    """The store in the folder `path`, as it is now. It can be pickled, and used after a fork.
+
+    If a part of it is lost, a RuntimeWarning says which.
+    """
+    store = Store(path)
+    for problem in store.problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
     return store
 
 
@@ -36,26 +45,68 @@ class Store:
     ----------
     path : the folder
     settings : frame size and rate (`geometry`), and each method's parameters
+    is_bound : whether a stack has been stored, which fixes those
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.settings, self.index = path, load_settings(path), Index(path)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.index = Index(self.path)
+        settings = load_settings(self.path, self.index.marker, self.index.removals)
+        self.settings, self.is_bound = settings or Settings(), settings is not None
 
     @cached_property
     def videos(self) -> list[str]:
         """The keys of the stored videos, sorted: paths relative to the input folder, such as "golf/a.avi"."""
-        hidden = {key for key in self.index.doubtful_keys() if key not in self}
+        hidden = {key for key in self._doubtful_keys if key not in self}
         return sorted(key for key in self.index.places if key not in hidden)
 
     @cached_property
     def failures(self) -> list[Failure]:
-        histories = (History(self.index.entries(key)) for key in sorted(self.index.doubtful_keys()))
-        return [history.failure for history in histories if history.failure]
+        return sorted(filter(None, (history.failure for history in self.index.histories(self._doubtful_keys))))
+
+    @cached_property
+    def _doubtful_keys(self) -> list[str]:
+        return sorted(self.index.doubtful_keys(), key=self.index.places.__getitem__)
+
+    @cached_property
+    def lost_by_shard(self) -> dict[str, Lost]:
+        return find_losses(self.index)
+
+    @cached_property
+    def lost(self) -> Lost:
+        """For each video that has lost something with a missing or damaged shard, the stacks that it has lost."""
+        lost: Lost = {}
+        for key, stacks in (item for each in self.lost_by_shard.values() for item in each.items()):
+            lost.setdefault(key, set()).update(stacks)
+        return dict(sorted(lost.items()))
+
+    @property
+    def problems(self) -> list[str]:
+        """A sentence for each way in which the store is not whole."""
+        index, quoted = self.index, shlex.quote(str(self.path))
+        problems = [reason for shard, reason in index.damaged.items() if shard not in index.expected]
+        if self.lost:
+            shards = [shard for shard, lost in self.lost_by_shard.items() if lost]
+            problems.append(
+                f"{self.path} has lost {counted(len(shards), 'shard')} ({some_of(shards)}), missing or damaged, with "
+                f"stacks of {counted(len(self.lost), 'video')} ({some_of(list(self.lost))}); run extract again to "
+                f"repair it, or give those videos up with: flowprep remove {quoted} --lost"
+            )
+        if index.marker.id and (index.shards or self.is_bound) and not (self.path / RECEIPTS).is_dir():
+            problems.append(
+                f"{self.path / RECEIPTS} is missing, so shards may be too; finish copying, or run extract again"
+            )
+        return problems
+
+    @cached_property
+    def folder_classes(self) -> list[str]:
+        """The classes that the videos' folders stand for, in the order of their numbers."""
+        return with_new_classes(load_classes(self.path), self.videos)
 
     @cached_property
     def annotations(self) -> Annotations:
         """Classes and samples. With none attached, each video is one sample, and its folder is its label."""
-        return load_annotations(self.path, self.videos)
+        return load_annotations(self.path, self.videos) or folder_annotations(self.folder_classes, self.videos)
 
     @property
     def samples(self) -> list[Sample]:
@@ -78,7 +129,9 @@ class Store:
     def __getitem__(self, key: str) -> "Video":
         history = self.index.history(key)
         if history and history.is_visible:
-            return Video(self.path, history, default_method=self._default_method)
+            return Video(self, history.current)
+        if key in self.lost:
+            raise NotStoredError(f"{key!r} is lost with a missing or damaged shard; run extract again")
         if history:
             why = f"failed: {history.failure.reason}" if history.failure else "is not finished; run extract again"
             raise NotStoredError(f"{key!r} {why}")
@@ -89,9 +142,18 @@ class Store:
     def __repr__(self) -> str:
         return f"<flowprep store {self.path}: {len(self)} videos>"
 
-    @property
-    def _default_method(self) -> str:
-        return next(iter(self.settings.methods)) if len(self.settings.methods) == 1 else "tvl1"
+    def resolve(
+        self,
+        stride: int | None = None,
+        gamma: float = 1.0,
+        *,
+        method: str | None = None,
+        scale: float | None = None,
+        remove_dominant: bool = False,
+    ) -> StackKey:
+        """The key of the stack that `Video.flow` gives for these arguments. A stride of None is the smallest."""
+        stored = self.settings.requested
+        return resolve(stored, stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)
 
 
 class Video:
@@ -99,21 +161,31 @@ class Video:
 
     Attributes
     ----------
-    key, source : its name in the store, and the path that it was read from
+    key : its name in the store
     frames, width, height, fps : after resizing and resampling
     stacks : the StackKey of each stored stack
     dropped_strides : strides that were asked for, but that it is too short for
     notes : what was unusual about decoding it
     """
 
-    def __init__(self, store: Path, history: History, default_method: str = "tvl1") -> None:
-        if history.described is None or history.facts is None:
-            raise NotStoredError(f"{history.newest.key!r} has not been decoded")
-        self._store, self._facts, self._shard = store, history.facts, history.described.shard
-        self._parts, self._default_method, self._given = history.stacks, default_method, history.known.given
-        self.key, self.source, self.dropped_strides = history.known.key, history.known.path, history.dropped_strides
-        self.frames, self.width, self.height = history.facts[:3]
-        self.fps, self.notes, self.stacks = history.facts.fps, list(history.facts.notes), sorted(history.stacks)
+    def __init__(self, store: Store, version: Version) -> None:
+        if version.described is None or version.facts is None:
+            raise ValueError("the version has no facts")
+        facts = version.facts
+        self._store, self._requested = store.path, store.settings.requested
+        self._version, self._facts, self._shard = version, facts, version.described.shard
+        self.key, self.stacks, self.dropped_strides = (
+            version.described.key,
+            sorted(version.stacks),
+            version.dropped_strides,
+        )
+        self.frames, self.width, self.height, self.fps = facts.frames, facts.width, facts.height, facts.fps
+        self.notes = list(facts.notes)
+
+    @property
+    def source(self) -> str:
+        """The path of its video file or frame folder, where a run last saw it."""
+        return self._version.located.path
 
     def __repr__(self) -> str:
         return f"<video {self.key!r}: {self.frames} frames of {self.width}x{self.height}, {len(self.stacks)} stacks>"
@@ -145,43 +217,43 @@ class Video:
         gamma: float = 1.0,
         *,
         method: str | None = None,
-        scale: float = DEFAULT_SCALE_PX,
+        scale: float | None = None,
         remove_dominant: bool = False,
     ) -> FlowStack:
-        """A lazy (frames - stride, 2, H, W) stack. `method` defaults to the store's only method, or to tvl1.
+        """A lazy (frames - stride, 2, H, W) stack.
 
-        A correction that is not stored is derived from the uncorrected `exact` stack, while γ × step is at most
+        `method` and `scale` default to the store's. Where it has several, and TV-L1 is not among the methods,
+        NotStoredError lists them.
+
+        A correction that is not stored is derived from the uncorrected, lossless stack, while γ × step is at most
         0.5 px. Otherwise NotStoredError gives the command that computes it.
         """
-        correction = Correction(gamma, scale, remove_dominant)
-        key = StackKey.of(method or self._default_method, stride, correction)
-        if key in self._parts and key != RGB_STACK:
-            return FlowStack(self._store, self._parts[key], self._facts)
-        if stride >= self.frames:
-            raise NotStoredError(f"{self.key!r} has {self.frames} frames, too few for stride {stride}")
-        plain = self._parts.get(StackKey(key.method, stride))
-        stored = sorted({stack.method for stack in self._parts if stack != RGB_STACK})
-        if method is None and stored and key.method not in stored:
-            raise NotStoredError(f"{self.key!r} has flow by {', '.join(stored)}; name one with method=")
-        if plain is None or key == RGB_STACK:
-            raise self._missing(key)
-        if plain[0].codec != "exact" or gamma * plain[0].step_px > MOST_DERIVED_ERROR_PX:
-            raise self._missing(key, ", and the stored flow is too coarse to derive it from")
-        return FlowStack(self._store, plain, self._facts, correction)
+        stored = self._requested.union(self.stacks)
+        return self.stack(resolve(stored, stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant))
 
     def stack(self, key: StackKey) -> FlowStack:
-        """`flow`, for a key such as those in `stacks`."""
-        return self.flow(key.stride, key.gamma, method=key.method, scale=key.scale, remove_dominant=key.remove_dominant)
+        """`flow`, for a flow key such as those in `stacks`."""
+        stacks = self._version.stacks
+        if key.kind is not FLOW:
+            raise NotStoredError("flow has no stride 0; rgb() gives the frames")
+        if key in stacks:
+            return FlowStack(self._store, stacks[key], self._facts)
+        if not key.length(self.frames):
+            raise NotStoredError(f"{self.key!r} has {self.frames} frames, too few for stride {key.stride}")
+        plain = stacks.get(key.uncorrected)
+        if plain is None:
+            raise self._missing(key)
+        if not plain[0].codec.is_lossless or key.gamma * plain[0].encoding.step_px > MOST_DERIVED_ERROR_PX:
+            raise self._missing(key, ", and the stored flow is too coarse to derive it from")
+        return FlowStack(self._store, plain, self._facts, key.correction)
 
     def rgb(self) -> FrameStack:
         """A lazy (frames, H, W, 3) stack, if the store was made with `--rgb`."""
-        if RGB_STACK not in self._parts:
+        if RGB_STACK not in self.stacks:
             raise self._missing(RGB_STACK)
-        return FrameStack(self._store, self._parts[RGB_STACK], self._facts)
-
-    def extract_command(self, options: str) -> str:
-        """The command that runs `extract` with `options` on the input that this video came from."""
-        return f"flowprep extract {shlex.join([*self._given, '-o', str(self._store)])} {options}"
+        return FrameStack(self._store, self._version.stacks[RGB_STACK], self._facts)
 
     def _missing(self, key: StackKey, why: str = "") -> NotStoredError:
-        return NotStoredError(f"{self.key!r} has no {key}{why}; add it with: {self.extract_command(key.options())}")
+        has = f" (it has {describe_stacks(self.stacks)})" if self.stacks else ""
+        command = f"flowprep extract {shlex.join([*self._version.located.given, '-o', str(self._store)])}"
+        return NotStoredError(f"{self.key!r} has no {key}{has}{why}; add it with: {command} {key.options()}")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import socket
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
@@ -49,16 +50,31 @@ def _machine() -> str:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 
 
+def live_runs(store: Path) -> list[Path]:
+    """The folders of the runs that are writing to the store."""
+    folders = list((store / TEMPORARY).glob("*-*-*"))
+    if not folders:
+        return []
+    with tempfile.TemporaryFile(dir=store / TEMPORARY) as probe:
+        now = os.fstat(probe.fileno()).st_mtime  # the file server's clock, not this node's
+    return [folder for folder in folders if _is_alive(folder, now)]
+
+
+def _is_alive(folder: Path, now: float) -> bool:
+    machine, pid = folder.name.split("-")[:2]
+    if machine == _machine() and pid.isdigit() and not _is_running(int(pid)):
+        return False
+    try:
+        return now - folder.stat().st_mtime <= _DEAD_AFTER_SECONDS
+    except FileNotFoundError:
+        return False
+
+
 def _clear_dead_runs(store: Path, now: float) -> None:
     for folder in (store / TEMPORARY).glob("*-*-*"):
-        machine, pid = folder.name.split("-")[:2]
-        with suppress(OSError):
-            has_ended = machine == _machine() and pid.isdigit() and not _is_running(int(pid))
-            if has_ended or now - folder.stat().st_mtime > _DEAD_AFTER_SECONDS:
-                shutil.rmtree(folder)
-    for partial in (
-        path for place in ("", "methods/", "requests/") for path in store.glob(f"{place}.*{PARTIAL_SUFFIX}")
-    ):
+        if not _is_alive(folder, now):
+            shutil.rmtree(folder, ignore_errors=True)
+    for partial in (*store.glob(f".*{PARTIAL_SUFFIX}"), *store.glob(f"*/.*{PARTIAL_SUFFIX}")):
         with suppress(OSError):
             if now - partial.stat().st_mtime > _DEAD_AFTER_SECONDS:
                 partial.unlink()

@@ -1,75 +1,128 @@
-"""A store's settings. Each is a file that the first run to need it writes, so that runs need no lock."""
+"""A store's settings. Each is a file that the first run to store a stack creates, so that runs need no lock."""
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from flowprep.errors import FlowprepError
-from flowprep.store.files import PARTIAL_SUFFIX, read_json, write_json
-from flowprep.store.records import StackKey
+from flowprep.limits import positive_number
+from flowprep.store.classes import add_classes, class_files
+from flowprep.store.codecs import DEFAULT_CODEC, flow_codec
+from flowprep.store.files import damaged_file, json_files, read_json, write_json
+from flowprep.store.keys import StackKey
+from flowprep.store.marker import MARKER_FILE, Marker, read_marker
+from flowprep.store.quantising import DEFAULT_PRECISION_PX
+from flowprep.store.receipts import RECEIPTS
+from flowprep.store.records import StackJson
+from flowprep.store.removals import Removals
 from flowprep.video.geometry import Geometry
 
-FORMAT_VERSION = 1
-SETTINGS_FILE = "flowprep.json"
+_SETTINGS_FILE, _METHODS, _REQUESTS = "settings.json", "methods", "requests"
 
 
 @dataclass(frozen=True)
 class Settings:
-    geometry: Geometry
-    codec: str  # what a run that names no codec or precision uses
+    geometry: Geometry = field(default_factory=Geometry)
+    codec: str = DEFAULT_CODEC  # what a run that names no codec or precision uses
+    precision: float = DEFAULT_PRECISION_PX
+    methods: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> {"preset": ..., "params": {...}}
+    requested: frozenset[StackKey] = frozenset()  # the stacks that runs have asked for, less the removed ones
+
+
+class _SettingsJson(TypedDict):
+    size: tuple[int, int] | None
+    short_side: int | None
+    fps: float | None
+    codec: str
     precision: float
-    methods: dict[str, dict[str, Any]]  # name -> {"preset": ..., "params": {...}}
-    requested: frozenset[StackKey]  # every stack that a run has asked for
 
 
-def check_version(version: Any, where: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise FlowprepError(f"{where} has format {version}, and this flowprep reads {FORMAT_VERSION}; upgrade flowprep")
+class MethodJson(TypedDict):
+    preset: str
+    params: dict[str, Any]
 
 
-def load_settings(store: Path) -> Settings:
-    if not (store / SETTINGS_FILE).is_file():
-        raise FlowprepError(f"{store} is not a flowprep store; make one with: flowprep extract VIDEOS -o STORE")
-    stored = read_json(store / SETTINGS_FILE)
-    check_version(stored.get("format_version"), store)
-    return Settings(
-        Geometry(stored["size"], stored["short_side"], stored["fps"]),
-        stored["codec"],
-        stored["precision"],
-        {path.stem: read_json(path) for path in sorted(store.glob("methods/[!.]*.json"))},
-        frozenset(StackKey(**stack) for path in store.glob("requests/[!.]*.json") for stack in read_json(path)),
-    )
+class _RequestJson(TypedDict):
+    revision: int
+    stacks: list[StackJson]
 
 
-def existing_settings(store: Path) -> Settings | None:
-    """The settings of `store`, or None if a store may be made there. Anything else in its place is refused."""
-    if store.exists() and not store.is_dir():
-        raise FlowprepError(f"the output {store} is a file; give -o a new or empty folder")
-    # Listed first: another run may be making the store, and writes its settings before all else.
-    names = [name for name in os.listdir(store) if not name.endswith(PARTIAL_SUFFIX)] if store.exists() else []
-    if (store / SETTINGS_FILE).exists():
-        return load_settings(store)
-    if set(names) - {"lost+found", ".DS_Store"}:
-        raise FlowprepError(f"the output {store} is not a store and not empty; give -o a new or empty folder")
-    return None
-
-
-def save_settings(store: Path, settings: Settings) -> Settings:
-    """Record what is not recorded yet, except the requests, and return what the store then holds."""
-    defaults = {"codec": settings.codec, "precision": settings.precision}
-    files = {SETTINGS_FILE: {"format_version": FORMAT_VERSION, **asdict(settings.geometry), **defaults}}
-    for name, content in (files | {f"methods/{name}.json": value for name, value in settings.methods.items()}).items():
-        if not (store / name).exists():
-            write_json(store / name, content, replace=False)
-    return load_settings(store)
-
-
-def record_request(store: Path, stacks: Iterable[StackKey]) -> None:
-    listed = [stack._asdict() for stack in sorted(stacks)]
-    path = store / "requests" / f"{hashlib.sha256(json.dumps(listed).encode()).hexdigest()[:16]}.json"
+def load_settings(store: Path, marker: Marker, removals: Removals) -> Settings | None:
+    """None until a stack has been stored."""
+    path = store / (MARKER_FILE if marker.format_version == 1 else _SETTINGS_FILE)
     if not path.exists():
-        write_json(path, listed)
+        return None
+    stored = read_json(path, _SettingsJson)
+    try:
+        geometry = Geometry(stored["size"], stored["short_side"], stored["fps"])
+        codec, precision = flow_codec(stored["codec"]).name, positive_number("precision", stored["precision"])
+    except FlowprepError as error:
+        raise damaged_file(path, error) from None
+    methods = {path.stem: read_json(path, MethodJson) for path in json_files(store / _METHODS)}
+    return Settings(geometry, codec, precision, methods, _requested(store, removals))
+
+
+def _requested(store: Path, removals: Removals) -> frozenset[StackKey]:
+    stacks: set[StackKey] = set()
+    for path in json_files(store / _REQUESTS):
+        request = read_json(path, _RequestJson | list[StackJson])
+        if isinstance(request, list):  # format 1
+            request = {"revision": 0, "stacks": request}
+        stacks |= removals.defaults_left((StackKey(**stack) for stack in request["stacks"]), request["revision"])
+    return frozenset(stacks)
+
+
+def create_settings(store: Path, settings: Settings) -> None:
+    """Record the frame size, rate and default encoding, unless they are recorded."""
+    content = {**asdict(settings.geometry), "codec": settings.codec, "precision": settings.precision}
+    write_json(store / _SETTINGS_FILE, content, replace=False)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a run fixes in its store, just before it publishes its first stack."""
+
+    settings: Settings
+    classes: Sequence[str]  # folders that get the next class numbers, unless they have one
+    revision: int
+
+    def bind(self, store: Path) -> None:
+        """Raises FlowprepError if another run has bound other settings first."""
+        marker, removals, own = read_marker(store), Removals(store), self.settings
+        (store / RECEIPTS).mkdir(exist_ok=True)  # a bound store without it is one that was copied in part
+        create_settings(store, own)
+        bound = load_settings(store, marker, removals)
+        self._require(bound is not None and bound.geometry == own.geometry, store, "frame size or rate")
+        for name, method in own.methods.items():
+            write_json(store / _method_file(name), method, replace=False)
+            self._require(read_json(store / _method_file(name), MethodJson) == method, store, f"{name} settings")
+        add_classes(store, self.classes)
+        if removals.defaults_left(own.requested, self.revision) - _requested(store, removals):
+            request = {"revision": self.revision, "stacks": [stack._asdict() for stack in sorted(own.requested)]}
+            name = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
+            write_json(store / _REQUESTS / f"{name}.json", request)
+
+    @staticmethod
+    def _require(agrees: bool, store: Path, what: str) -> None:
+        if not agrees:
+            raise FlowprepError(
+                f"another run has just given {store} other {what}; run this command again, or use another store"
+            )
+
+
+def needed_files(store: Path, methods: Iterable[str]) -> list[str]:
+    """The files without which stacks of these methods would be misread or extended wrongly."""
+    classes = [path.relative_to(store).as_posix() for path in class_files(store)[-1:]]
+    return [_SETTINGS_FILE, *classes, *map(_method_file, methods)]
+
+
+def unbind_method(store: Path, name: str) -> None:
+    """Let the next run choose the parameters of a method of which nothing is stored."""
+    (store / _method_file(name)).unlink(missing_ok=True)
+
+
+def _method_file(name: str) -> str:
+    return f"{_METHODS}/{name}.json"

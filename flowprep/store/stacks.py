@@ -1,6 +1,5 @@
 """Lazy stacks: only the fields or frames that are asked for are read and decompressed."""
 
-from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from flowprep.correction import Correction, correct
-from flowprep.devices.base import slices
-from flowprep.store import codecs
-from flowprep.store.codecs import Crop
+from flowprep.slicing import slices
+from flowprep.store.codecs import FRAME_CODEC, WHOLE, Crop
 from flowprep.store.records import Facts, Part
 from flowprep.store.shard import read_encoded, reporting_damage
 
-WHOLE: Crop = (slice(None), slice(None))
 _ITEMS_PER_READ = 32
 
 
-class Stack(ABC):
+class Stack:
     """Indexes like a NumPy array, and `np.asarray` reads it all."""
 
     dtype: np.dtype
@@ -27,14 +24,14 @@ class Stack(ABC):
 
     def __init__(self, store: Path, parts: list[Part], facts: Facts) -> None:
         self._store, self._parts, self.height, self.width = store, parts, facts.height, facts.width
-        self.key, self.codec = parts[0].stack, parts[0].codec
+        self.key, self.codec = parts[0].stack, parts[0].encoding.codec
 
     def __len__(self) -> int:
         return self._parts[-1].stop
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self), *self._item_shape(self.height, self.width))
+        return (len(self), *self.key.kind.item_shape(self.height, self.width))
 
     def __repr__(self) -> str:
         return f"<{self.key}: {self.shape} {self.dtype}>"
@@ -59,10 +56,10 @@ class Stack(ABC):
     def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
         """The items at `indices`, cut to `crop` (rows, columns), which is quicker than cutting them afterwards."""
         height, width = len(range(self.height)[crop[0]]), len(range(self.width)[crop[1]])
-        out = np.empty((len(indices), *self._item_shape(height, width)), self.dtype)
+        out = np.empty((len(indices), *self.key.kind.item_shape(height, width)), self.dtype)
         for position, part, data in self._encoded(indices) if out.size else ():
             with reporting_damage(self._store, part.shard):
-                self._decode(part, data, crop, out[position])
+                part.codec.decode(data, part.encoding.step_px, self.height, self.width, crop, out[position])
         return out
 
     def _encoded(self, indices: Sequence[int]) -> Iterator[tuple[int, Part, bytes]]:
@@ -76,12 +73,6 @@ class Stack(ABC):
             for some in slices(len(wanted), _ITEMS_PER_READ):
                 items = read_encoded(self._store, part, [int(indices[position]) for position in wanted[some]])
                 yield from ((position, part, data) for position, data in zip(wanted[some], items))
-
-    @abstractmethod
-    def _item_shape(self, height: int, width: int) -> tuple[int, ...]: ...
-
-    @abstractmethod
-    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None: ...
 
 
 class FlowStack(Stack):
@@ -98,7 +89,7 @@ class FlowStack(Stack):
 
     def __init__(self, store: Path, parts: list[Part], facts: Facts, correction: Correction | None = None) -> None:
         super().__init__(store, parts, facts)
-        self._correction, self.step_px, self.derived = correction, parts[0].step_px, parts[0].derived
+        self._correction, self.step_px, self.derived = correction, parts[0].encoding.step_px, parts[0].encoding.derived
         if correction:
             self.key, self.derived = self.key.of(self.key.method, self.key.stride, correction), True
 
@@ -109,12 +100,6 @@ class FlowStack(Stack):
         early, late = (WHOLE, crop) if wanted.remove_dominant else (crop, WHOLE)  # the median is the whole field's
         flow = super().read(indices, early)
         return correct(flow, wanted.gamma, scale=wanted.scale, remove_dominant=wanted.remove_dominant)[:, :, *late]
-
-    def _item_shape(self, height: int, width: int) -> tuple[int, ...]:
-        return (2, height, width)
-
-    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None:
-        codecs.decode_field(part.codec, data, part.step_px, self.height, self.width, crop, out)
 
 
 class FrameStack(Stack):
@@ -127,11 +112,5 @@ class FrameStack(Stack):
         files = [b""] * len(indices)
         for position, part, data in self._encoded(indices):
             with reporting_damage(self._store, part.shard):
-                files[position] = codecs.frame_jpeg(data)
+                files[position] = FRAME_CODEC.jpeg_file(data)
         return files
-
-    def _item_shape(self, height: int, width: int) -> tuple[int, ...]:
-        return (height, width, 3)
-
-    def _decode(self, part: Part, data: bytes, crop: Crop, out: np.ndarray) -> None:
-        codecs.decode_frame(data, crop, out)

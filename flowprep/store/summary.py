@@ -1,15 +1,16 @@
 """What a store holds, in figures."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from flowprep.store.reader import Store
-from flowprep.store.records import History
-from flowprep.store.settings import FORMAT_VERSION
+from flowprep.store.annotations import ANNOTATIONS_FILE, Span
+from flowprep.store.keys import StackKey, describe_stacks
+from flowprep.store.reader import Store, Video
+from flowprep.units import counted, some_of
 
 
 def size_on_disk(store: Path) -> int:
@@ -21,23 +22,35 @@ def size_on_disk(store: Path) -> int:
     return total
 
 
+@dataclass
+class _Total:
+    videos: int = 0
+    fields: int = 0
+    step_px: float = 0.0  # the coarsest
+
+
 def summarise(store: Store) -> dict[str, Any]:
     """The content of `flowprep info --json`."""
-    videos, fields, dropped = Counter[Any](), Counter[Any](), Counter[int]()
-    frames, unfinished, notes = 0, 0, []
-    for key in store.index.places:
-        history = History(store.index.entries(key))
-        unfinished += bool(history.unfinished) and not history.failure
-        if history.facts and history.is_visible:
-            frames += history.facts.frames
-            notes += [{"key": key, "note": note} for note in history.facts.notes]
-            dropped.update(history.dropped_strides)
-            for stack, parts in history.stacks.items():
-                videos[stack, parts[0].codec] += 1
-                fields[stack, parts[0].codec] += parts[-1].stop
+    totals = defaultdict[tuple[StackKey, str, bool], _Total](_Total)  # by codec, and whether it is derived
+    frames, unfinished, notes, dropped = 0, 0, [], Counter[int]()
+    for history in store.index.histories():
+        version, key = history.current, history.newest.key
+        is_unfinished = bool(history.latest.unfinished) or history.latest is not version
+        unfinished += is_unfinished and not history.failure and key not in store.lost
+        if version.facts and version.is_visible:
+            frames += version.facts.frames
+            notes += [{"key": key, "note": note} for note in version.facts.notes]
+            dropped.update(version.dropped_strides)
+            for stack, parts in version.stacks.items():
+                codec, step_px, derived = parts[0].encoding
+                total = totals[stack, codec, derived]
+                total.videos += 1
+                total.fields += parts[-1].stop
+                total.step_px = max(total.step_px, step_px)
+    strides = {stack.stride for stack in store.settings.requested} if store.is_bound else dropped
     return {
         "path": str(store.path),
-        "format_version": FORMAT_VERSION,
+        "format_version": store.index.marker.format_version,
         **asdict(store.settings.geometry),
         "codec": store.settings.codec,
         "precision": store.settings.precision,
@@ -46,17 +59,37 @@ def summarise(store: Store) -> dict[str, Any]:
         "frames": frames,
         "unfinished_videos": unfinished,
         "stacks": [
-            {**stack._asdict(), "codec": codec, "videos": count, "fields": fields[stack, codec]}
-            for (stack, codec), count in sorted(videos.items())
+            {**stack._asdict(), "kind": stack.kind.name, "codec": codec, "derived": derived, **asdict(total)}
+            for (stack, codec, derived), total in sorted(totals.items())
         ],
-        "dropped_strides": {str(stride): count for stride, count in sorted(dropped.items())},
+        "dropped_strides": {str(stride): count for stride, count in sorted(dropped.items()) if stride in strides},
         "dataset": store.annotations.dataset,
         "classes": store.classes,
         "samples": len(store.samples),
         "splits": store.annotations.split_names,
         "shards": len(store.index.shards),
         "damaged_shards": sorted(store.index.damaged),
+        "lost": [{"key": key, "stacks": describe_stacks(stacks)} for key, stacks in store.lost.items()],
+        "problems": store.problems,
         "bytes": size_on_disk(store.path),
         "failures": [failure._asdict() for failure in store.failures],
         "notes": notes,
     }
+
+
+def span_notes(store: Store) -> list[str]:
+    """A note for the user if some samples' spans reach past the end of their videos."""
+    if not (store.path / ANNOTATIONS_FILE).exists():
+        return []
+    spanned = ((sample.video, sample.span) for sample in store.samples if sample.span)
+    past = [f"{key} to {span.stop:g} {span.unit}" for key, span in spanned if _ends_late(span, store[key])]
+    if not past:
+        return []
+    return [f"spans that reach past their video's end are cut there: {counted(len(past), 'sample')} ({some_of(past)})"]
+
+
+def _ends_late(span: Span, video: Video) -> bool:
+    """By more than a frame, since listed times are rounded."""
+    marks = video.timestamps if span.unit == "seconds" else video.source_frames
+    one_frame = 1 / video.fps if span.unit == "seconds" else (marks[-1] + 1) / video.frames
+    return bool(span.stop > marks[-1] + 2 * one_frame + 1e-6 or span.start > marks[-1] + 1e-6)

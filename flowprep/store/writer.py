@@ -7,76 +7,51 @@ import uuid
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from flowprep.store.datasets import PartWriter, start_part
 from flowprep.store.files import publish
+from flowprep.store.keys import Encoding, StackKey, methods_of
+from flowprep.store.marker import FORMAT_VERSION
+from flowprep.store.receipts import RECEIPTS, write_receipt
 from flowprep.store.records import Entry, Facts, Part
-from flowprep.store.settings import FORMAT_VERSION
-from flowprep.store.shard import OFFSETS_SUFFIX, SHARDS
+from flowprep.store.settings import Binding, needed_files
+from flowprep.store.shard import SHARDS
 
 MOST_SHARD_BYTES = 2 << 30
 MOST_SHARD_SECONDS = 60
 _WRITEBACK_BYTES = 32 << 20
 
 
-class _Dataset:
-    """A part that is being written."""
+@dataclass(frozen=True)
+class Destination:
+    """Where a run writes. It is pickled to the workers."""
 
-    def __init__(self, file: h5py.File, part: Part, size: tuple[int, int]) -> None:
-        self.part, self.offsets = part, array("q", [0])
-        if part.codec == "exact":
-            field = (2, size[1], size[0])
-            layout = {"maxshape": (None, *field), "chunks": (1, *field), "shuffle": True, "compression": 1}
-            self.data = file.create_dataset(part.dataset, (0, *field), "<i2", **layout)
-            self.data.attrs["scale"] = part.step_px
-        else:
-            self.data = file.create_dataset(part.dataset, (0,), "u1", maxshape=(None,), chunks=(1 << 14,))
-
-    def append(self, items: Sequence[bytes]) -> None:
-        count = self.part.stop - self.part.start
-        if self.part.codec == "exact":
-            dataset = self.data.id
-            dataset.set_extent((count + len(items), *dataset.shape[1:]))
-            for row, item in enumerate(items, count):
-                dataset.write_direct_chunk((row, 0, 0, 0), item)
-        else:
-            end = self.offsets.pop()
-            self.offsets.extend(accumulate(map(len, items), initial=end))
-            self.data.resize((self.offsets[-1],))
-            self.data[end:] = np.frombuffer(b"".join(items), np.uint8)
-        self.part = self.part._replace(stop=self.part.stop + len(items))
-
-    def finish(self, file: h5py.File) -> Part:
-        if self.part.codec != "exact":
-            file[self.part.dataset + OFFSETS_SUFFIX] = np.asarray(self.offsets)
-        return self.part
+    store: Path
+    store_id: str
+    scratch: Path  # the run's folder in the store, for the shards that are being written
+    binding: Binding | None = None  # None if it writes only stacks whose settings are bound
 
 
 class OpenEntry:
     """A video that is being written."""
 
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.datasets: dict[tuple[Any, ...], _Dataset] = {}
+    def __init__(self, entry: Entry, size: tuple[int, int]) -> None:
+        self.entry, self.size = entry, size
+        self.is_partly_published = False
+        self.datasets: dict[tuple[StackKey, Encoding, int], PartWriter] = {}  # by the item that would come next
 
 
 class ShardWriter:
-    """Writes entries to as many shards as they need. As a context manager it publishes the last, unless it fails.
+    """Writes entries to as many shards as they need. As a context manager it publishes the last, unless it fails."""
 
-    Parameters
-    ----------
-    scratch : a folder on the store's file system, for the shard that is being written
-    prefix : how the shards' names begin
-    """
-
-    def __init__(self, store: Path, scratch: Path, prefix: str = "") -> None:
-        self.store, self.scratch, self.prefix = store, scratch, prefix
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
         self.published_bytes = 0
         self._open: list[OpenEntry] = []
         self._file: Any = None
@@ -93,21 +68,21 @@ class ShardWriter:
         finally:
             self.discard()
 
-    def begin(self, entry: Entry) -> OpenEntry:
-        """Start on a video. Several may be open at once."""
-        self._open.append(OpenEntry(entry))
+    def begin(self, entry: Entry, size: tuple[int, int] = (0, 0)) -> OpenEntry:
+        """Start on a video whose fields have this width and height. Several may be open at once."""
+        self._open.append(OpenEntry(entry, size))
         return self._open[-1]
 
-    def append(self, video: OpenEntry, part: Part, items: Sequence[bytes], size: tuple[int, int]) -> None:
-        """Add encoded items from `part.start` on. `size` is the width and height; `part`'s other places are ignored."""
+    def append(self, video: OpenEntry, stack: StackKey, encoding: Encoding, start: int, items: Sequence[bytes]) -> None:
+        """Add encoded items, the first of which has the index `start`."""
         self._start_file()
-        dataset = video.datasets.pop((*part[:4], part.start), None)
+        dataset = video.datasets.pop((stack, encoding, start), None)
         if dataset is None:
             self._datasets += 1
-            name = f"stacks/{self._datasets}_{part.stack.method}_s{part.stack.stride}_g{part.stack.gamma:g}"
-            dataset = _Dataset(self._file, part._replace(stop=part.start, dataset=name), size)
+            name = f"stacks/{self._datasets}_{stack.method}_s{stack.stride}_g{stack.gamma:g}"
+            dataset = start_part(self._file, Part(stack, encoding, start, start, name), video.size)
         dataset.append(items)
-        video.datasets[(*part[:4], dataset.part.stop)] = dataset
+        video.datasets[stack, encoding, dataset.part.stop] = dataset
         self._bytes += sum(map(len, items))
         if self._bytes - self._flushed_bytes > _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # Starts the write-back now, so that the closing sync has little left to wait for.
@@ -120,14 +95,21 @@ class ShardWriter:
     def end(self, video: OpenEntry, facts: Facts | None = None, timestamps: Any = (), source_frames: Any = ()) -> None:
         """Finish a video, with its facts if it was decoded to its end. If its entry has a failure, its stacks go."""
         self._start_file()
-        self._open.remove(video)
         if video.entry.failure and facts is None:
-            for dataset in video.datasets.values():
-                del self._file[dataset.part.dataset]
-            video.datasets.clear()
+            self.drop(video)
+        else:
+            self._open.remove(video)
         self._record(video, facts and facts._replace(first_timestamp=len(self._timestamps)))
         self._timestamps.extend(timestamps)
         self._source_frames.extend(source_frames)
+
+    def drop(self, video: OpenEntry) -> None:
+        """Give up on a video, and on what is not yet published of it."""
+        self._open.remove(video)
+        for dataset in video.datasets.values():
+            if dataset.part.dataset in self._file:
+                del self._file[dataset.part.dataset]
+        video.datasets.clear()
 
     def publish(self) -> None:
         """Make everything written so far part of the store. Open videos go on in the next shard."""
@@ -136,19 +118,37 @@ class ShardWriter:
         for video in self._open:
             if video.datasets:
                 self._record(video, None)
+                video.is_partly_published = True
+        if not self._entries:
+            self.discard()
+            return
+        store, name = self.destination.store, self._path.with_suffix(".h5").name
+        self._file.attrs["needs"] = np.bytes_(json.dumps(self._bind()))
         manifest = np.frombuffer(json.dumps([entry.to_json() for entry in self._entries]).encode(), np.uint8)
         tables: dict[str, Any] = {
             "manifest": manifest,
             "timestamps": self._timestamps,
             "source_frames": self._source_frames,
         }
-        for name, values in tables.items():
-            self._file.create_dataset(name, data=np.asarray(values), compression=1 if len(values) else None)
+        for table, values in tables.items():
+            self._file.create_dataset(table, data=np.asarray(values), compression=1 if len(values) else None)
         self._file.close()
         self.published_bytes += self._path.stat().st_size
-        (self.store / SHARDS).mkdir(exist_ok=True)
-        publish(self._path, self.store / SHARDS / self._path.with_suffix(".h5").name)
+        for folder in (RECEIPTS, SHARDS):
+            (store / folder).mkdir(exist_ok=True)
+        publish(self._path, store / SHARDS / name)
         self._file = None
+        write_receipt(store, name, self._entries)
+
+    def _bind(self) -> list[str]:
+        """Bind the run's settings if the shard has a stack, and return the files that it then needs."""
+        store, binding = self.destination.store, self.destination.binding
+        stacks = {part.stack for entry in self._entries for part in entry.parts}
+        if not stacks:
+            return []
+        if binding:
+            binding.bind(store)
+        return needed_files(store, methods_of(stacks))
 
     def discard(self) -> None:
         if self._file is not None:
@@ -161,16 +161,27 @@ class ShardWriter:
 
     def _start_file(self) -> None:
         if self._file is None:
-            self._path = self.scratch / f"{self.prefix}{uuid.uuid4().hex[:16]}.tmp"
-            self._file = h5py.File(self._path, "w-", libver=("v108", "v108"), locking=False, rdcc_nbytes=0)
+            self._path = self.destination.scratch / f"{uuid.uuid4().hex[:16]}.tmp"
+            self._file = _create_file(self._path)
             self._file.attrs["format_version"] = FORMAT_VERSION
+            self._file.attrs["store_id"] = np.bytes_(self.destination.store_id)
             self._entries: list[Entry] = []
             self._timestamps, self._source_frames = array("d"), array("q")
             self._datasets = self._bytes = self._flushed_bytes = 0
             self._started = time.monotonic()
 
     def _record(self, video: OpenEntry, facts: Facts | None) -> None:
-        parts = [dataset.finish(self._file) for dataset in video.datasets.values()]
+        parts = [dataset.finish() for dataset in video.datasets.values()]
         video.datasets.clear()
         written_ns = video.entry.written_ns or time.time_ns()
         self._entries.append(replace(video.entry, parts=parts, facts=facts, written_ns=written_ns))
+
+
+def _create_file(path: Path) -> h5py.File:
+    """HDF5 is given no buffers for data. It would empty them when a dataset is released, where errors are lost."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V18)
+    access.set_file_locking(False, False)
+    access.set_cache(0, 0, 0, 0.0)
+    access.set_sieve_buf_size(0)
+    return h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_EXCL, fapl=access))

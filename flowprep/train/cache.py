@@ -37,12 +37,21 @@ def file_digest(path: Path) -> str:
 def content_of(store: Store, video: str) -> str:
     """Equal for copies of one video file, whatever their keys."""
     history = store.index.history(video)
-    return history.known.fingerprint.digest if history else ""
+    return history.current.digest if history else ""
 
 
 def identities(store: Store, samples: Iterable[Sample]) -> list[str]:
     """For each sample, a name that changes when its frames do. It ignores labels."""
-    return [digest(each.video, content_of(store, each.video), each.span, store.settings.geometry) for each in samples]
+    return [digest(each.video, _frames_of(store, each.video), each.span, store.settings.geometry) for each in samples]
+
+
+def _frames_of(store: Store, video: str) -> str:
+    """The source's bytes and their decoding, as the run that computed the video's newest stack recorded them."""
+    history = store.index.history(video)
+    described = history and history.current.described
+    if not described:
+        return ""
+    return described.fingerprint.content + (digest(described.decoding) if described.decoding else "")
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import cv2
@@ -10,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from flowprep.correction import DEFAULT_SCALE_PX
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_FRAMES, MAX_STRIDE, positive_number, whole_number
-from flowprep.store import FlowStack, Sample, Store, Video, open_store
+from flowprep.store import Sample, StackKey, Store, open_store
+from flowprep.store.annotations import in_split
 from flowprep.train.framing import Framing, Size, choose_fields
 
 Choice = tuple[str | None, int, float]  # method, stride, γ
@@ -68,7 +69,7 @@ class FlowClips(Dataset[dict[str, Any]]):
         method: str | None = None,
         stride: int = 1,
         gamma: float = 1.0,
-        scale: float = DEFAULT_SCALE_PX,
+        scale: float | None = None,
         remove_dominant: bool = False,
         choices: Sequence[Choice] | None = None,
         length: int | None = 10,
@@ -99,16 +100,22 @@ class FlowClips(Dataset[dict[str, Any]]):
         if random is None and split is None and (flip or len(crop_scales) > 1):
             self.random = True  # asking for augmentation is asking for random clips
         self._framing = Framing(resize, crop, tuple(crop_scales), flip)
-        self._scale, self._remove_dominant = scale, remove_dominant
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # so that persistent workers see it change
 
-        chosen = _in_split(self.store.samples if samples is None else samples, split, fold)
+        chosen = in_split(self.store.samples if samples is None else samples, split, fold)
         if choices is not None and len(choices) != len(chosen):
             raise FlowprepError(f"there are {len(choices)} choices for {len(chosen)} samples; give one for each")
         self.samples: list[Sample] = []
         self.skipped: list[Sample] = []
-        self._choices: list[Choice] = []
-        self._places = self._locate(chosen, choices or [(method, stride, gamma)] * len(chosen), short)
+        self._stacks: list[StackKey] = []
+
+        @cache
+        def resolve(method: str | None, stride: int, gamma: float) -> StackKey:
+            stride = whole_number("stride", stride, 1, MAX_STRIDE)
+            return self.store.resolve(stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)
+
+        stacks = [resolve(*choice) for choice in choices or [(method, stride, gamma)] * len(chosen)]
+        self._places = self._locate(chosen, stacks, short)
         if self.skipped:
             first = self.skipped[0].video
             problem = f"{len(self.skipped):,} of {len(chosen):,} samples, such as {first}, are too short for the stride"
@@ -116,29 +123,28 @@ class FlowClips(Dataset[dict[str, Any]]):
                 raise FlowprepError(f"{problem}; use a smaller stride, or short='zeros'")
             warnings.warn(f"{problem} and are left out", RuntimeWarning, stacklevel=2)
 
-    def _locate(self, samples: Sequence[Sample], choices: Sequence[Choice], short: str) -> np.ndarray:
+    def _locate(self, samples: Sequence[Sample], stacks: Sequence[StackKey], short: str) -> np.ndarray:
         """Check every sample now, not hours into training. Returns each item's index, first frame and field count."""
-        places, video = [], None
-        for index, (sample, choice) in enumerate(zip(samples, choices)):
+        places, video, loaded_codecs = [], None, set()
+        for index, (sample, stack) in enumerate(zip(samples, stacks)):
             video = video if video and video.key == sample.video else self.store[sample.video]
             frames = video.frame_range(sample.span)
-            count = max(0, len(frames) - whole_number("stride", choice[1], 1, MAX_STRIDE))
+            count = stack.length(len(frames))
             if not count and short != "zeros":
                 self.skipped.append(sample)
                 continue
             if count:
-                self._stack(video, choice)
+                flow = video.stack(stack)
+                if flow.codec not in loaded_codecs:  # a decoder is loaded once here, and not by each forked worker
+                    loaded_codecs.add(flow.codec)
+                    flow.read([0])
             if self.rgb:
                 video.rgb()
             self._framing.sizes(video.width, video.height)
             self.samples.append(sample)
-            self._choices.append(choice)
+            self._stacks.append(stack)
             places.append((index, min(frames.start, video.frames - 1), count))
         return np.array(places, np.int64)
-
-    def _stack(self, video: Video, choice: Choice) -> FlowStack:
-        method, stride, gamma = choice
-        return video.flow(stride, gamma, method=method, scale=self._scale, remove_dominant=self._remove_dominant)
 
     def set_epoch(self, epoch: int) -> None:
         """With a `seed`, call this before each epoch, as for DistributedSampler."""
@@ -156,7 +162,7 @@ class FlowClips(Dataset[dict[str, Any]]):
         frames = first + choose_fields(max(1, count), self.segments, length, self.step, random)
         placement = self._framing.place(video.width, video.height, random)
         if count:
-            flow = placement.of_flow(self._stack(video, self._choices[item]).read(frames.tolist(), placement.window))
+            flow = placement.of_flow(video.stack(self._stacks[item]).read(frames.tolist(), placement.window))
         else:
             flow = np.zeros((len(frames), 2, placement.height, placement.width), np.float32)
         if self.bound:
@@ -184,20 +190,3 @@ class FlowClips(Dataset[dict[str, Any]]):
         vector = torch.zeros(len(self.classes))
         vector[list(sample.labels)] = 1
         return vector
-
-
-def _in_split(samples: Sequence[Sample], split: str | None, fold: int | str | None) -> Sequence[Sample]:
-    if split is None and fold is None:
-        return samples
-    if split not in ("train", "val", "test"):
-        raise FlowprepError(f"split is {split!r}; use train, val or test, and fold for the split's number")
-    folds = sorted({name for sample in samples for name in sample.splits})
-    if not folds:
-        raise FlowprepError("the store has no splits; attach them with: flowprep extract -o STORE --annotations FILE")
-    name = folds[0] if fold is None else str(fold)
-    if name not in folds:
-        raise FlowprepError(f"fold is {fold!r}; the store has {', '.join(folds)}")
-    if not (chosen := [sample for sample in samples if sample.splits.get(name) == split]):
-        roles = sorted({sample.splits[name] for sample in samples if name in sample.splits})
-        raise FlowprepError(f"fold {name} has no stored {split} samples; it has {' and '.join(roles)}")
-    return chosen

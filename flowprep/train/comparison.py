@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowprep.correction import Correction
 from flowprep.store import StackKey, Store
 from flowprep.train.metrics import evaluate, summarise
-from flowprep.train.needs import default_method, default_scale
 from flowprep.train.report import Report
 from flowprep.train.splits import Protocol
 from flowprep.train.workspace import Workspace
@@ -27,17 +25,16 @@ class FlowOptions:
 
     def stacks(self, store: Store) -> list[StackKey]:
         """Several corrections are compared with the original flow, which comes last if it was not asked for."""
-        method = self.method or default_method(store, self.stride)
-        scale = default_scale(store) if self.scale is None else self.scale
-        keys = [StackKey.of(method, self.stride, Correction(g, scale, self.remove_dominant)) for g in self.gammas]
-        if len(set(keys)) > 1 and (original := StackKey(method, self.stride)) in store.settings.requested:
+        options: dict[str, Any] = {"method": self.method, "scale": self.scale, "remove_dominant": self.remove_dominant}
+        keys = [store.resolve(self.stride, gamma, **options) for gamma in self.gammas]
+        if len(set(keys)) > 1 and (original := keys[0].uncorrected) in store.settings.requested:
             keys.append(original)
         return list(dict.fromkeys(keys))
 
 
 def missing_original(work: Workspace, stacks: Sequence[StackKey]) -> list[str]:
     """Say so, and return the note, if several `stacks` cannot be compared with the original flow."""
-    original = StackKey(stacks[0].method, stacks[0].stride)
+    original = stacks[0].uncorrected
     if len(stacks) == 1 or original in stacks:
         return []
     note = f"The store has no original flow to compare with; extract adds it with: {original.options()}"
@@ -54,7 +51,7 @@ class Result(NamedTuple):
 
 def flow_result(key: StackKey, scores: list[np.ndarray], stream: str | None = None) -> Result:
     """A result that is compared with the same stream on original flow."""
-    prefix, is_original = f"{stream}, " if stream else "", key == StackKey(key.method, key.stride)
+    prefix, is_original = f"{stream}, " if stream else "", key == key.uncorrected
     original, corrected = f"{prefix}original flow (γ = 1)", f"{prefix}corrected flow (γ = {key.gamma:g})"
     facts = {"gamma": key.gamma, "remove_dominant": key.remove_dominant} | ({"stream": stream} if stream else {})
     return Result(original, facts, scores) if is_original else Result(corrected, facts, scores, original)

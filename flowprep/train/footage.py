@@ -31,6 +31,7 @@ class Footage:
     def __init__(self, run: Run, path: Path, device: str = "auto", features: Path | None = None) -> None:
         self.run, self.path, self.device, self._decoded = run, path, device, Decoded()
         self.features = features  # a file of its RGB features, for a run that was trained on such a file
+        self.is_one_of_several = False  # then that file must name it
 
     @property
     def fps(self) -> float:
@@ -43,7 +44,7 @@ class Footage:
             for (chunk,) in decode(str(self.path), self.run.geometry, [view], self._decoded):
                 yield chunk
         except VideoError as error:
-            raise FlowprepError(f"{self.path}: {error}") from None
+            raise VideoError(error.stage, f"{self.path}: {error}") from None
 
     def count_frames(self) -> int:
         """Decodes the video, unless it has been read to its end."""

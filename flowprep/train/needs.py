@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Iterable
 
-from flowprep.correction import DEFAULT_SCALE_PX
 from flowprep.errors import FlowprepError
-from flowprep.store import RGB_STACK, StackKey, Store
+from flowprep.store import StackKey, Store
+from flowprep.store.keys import FRAMES
 from flowprep.train.splits import Protocol
 
 
@@ -31,22 +31,10 @@ def require_stacks(store: Store, protocol: Protocol, stacks: Iterable[StackKey])
     for key in dict.fromkeys(protocol.samples[position].video for position in protocol.used):
         video = store[key]
         for stack in wanted:
-            if stack == RGB_STACK:
+            if stack.kind is FRAMES:
                 video.rgb()
-            elif stack.stride < video.frames:
+            elif stack.length(video.frames):
                 video.stack(stack)
-
-
-def default_scale(store: Store) -> float:
-    """The correction scale of the store's corrected stacks, if they share one."""
-    scales = {key.scale for key in store.settings.requested if key.gamma != 1}
-    return scales.pop() if len(scales) == 1 else DEFAULT_SCALE_PX
-
-
-def default_method(store: Store, stride: int | None = None) -> str:
-    """TV-L1 if the store has it, and else its first method. Those that it has at `stride` come first."""
-    names = sorted({key.method for key in store.settings.requested if key.stride == stride} or store.settings.methods)
-    return "tvl1" if "tvl1" in names else next(iter(names), "tvl1")
 
 
 def _quoted(store: Store) -> str:

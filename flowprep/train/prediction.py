@@ -1,14 +1,21 @@
 """Labelling a video with any run."""
 
 import os
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from flowprep.errors import FlowprepError
+from flowprep.errors import FlowprepError, VideoError
+from flowprep.export.names import output_names
 from flowprep.train.footage import Footage, check_output
-from flowprep.train.runs import load_run
+from flowprep.train.runs import Run, load_run
+from flowprep.video.inputs import LIST_SUFFIXES, find_sources
+from flowprep.video.sources import VIDEO_SUFFIXES, suffix_of
+
+PathLike = str | os.PathLike[str]
 
 # Each module has `predict(footage) -> (classes,) probabilities`. One that annotates frame by frame also has
 # `annotate(footage, output)`, which returns the same.
@@ -22,27 +29,84 @@ PREDICTORS = {
 
 
 def predict(
-    run: str | os.PathLike[str],
-    video: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    run: PathLike,
+    video: PathLike,
+    output: PathLike | None = None,
     *,
     device: str = "auto",
     overwrite: bool = False,
-    features: str | os.PathLike[str] | None = None,
+    features: PathLike | None = None,
 ) -> dict[str, float]:
     """Each class's probability for `video`, likeliest first. With `output`, also write the video annotated.
 
     The result is empty if a motion history run finds no motion.
     """
+    loaded = _load(run, features)
+    if output is not None:
+        check_output(Path(output), Path(video), overwrite=overwrite)
+    return _predict(Footage(loaded, Path(video), device, None if features is None else Path(features)), output)
+
+
+class Prediction(NamedTuple):
+    video: str  # its path
+    probabilities: dict[str, float]
+    failure: str | None = None
+
+
+def predict_many(
+    run: PathLike,
+    videos: Iterable[PathLike] | PathLike,
+    output: PathLike | None = None,
+    *,
+    device: str = "auto",
+    overwrite: bool = False,
+    features: PathLike | None = None,
+) -> Iterator[Prediction]:
+    """`predict` for videos, and for folders and lists of them. One that fails is reported, and the rest go on.
+
+    `output` is a folder for the annotated videos.
+    """
+    loaded, inputs = _load(run, features), [videos] if isinstance(videos, str | os.PathLike) else videos
+    sources = list({source.path: source for given in inputs for source in find_sources([given])}.values())
+    targets: list[Path | None] = [None] * len(sources)
+    if output is not None:
+        if Path(output).is_file() or suffix_of(os.fspath(output)) in VIDEO_SUFFIXES:
+            raise FlowprepError(f"the output is {output}, and there are several videos; give -o a folder")
+        names = output_names([source.key for source in sources], [""] * len(sources))
+        paths = {os.path.realpath(source.path) for source in sources}
+        for number, (source, name) in enumerate(zip(sources, names)):
+            targets[number] = target = Path(output, f"{name}.mp4")
+            if os.path.realpath(target) in paths:
+                raise FlowprepError(f"the output {target} is one of the videos; give -o another folder")
+            check_output(target, Path(source.path), overwrite=overwrite)
+    for source, annotated in zip(sources, targets):
+        footage = Footage(loaded, Path(source.path), device, None if features is None else Path(features))
+        footage.is_one_of_several = len(sources) > 1
+        try:
+            yield Prediction(source.path, _predict(footage, annotated))
+        except VideoError as error:
+            yield Prediction(source.path, {}, str(error))
+
+
+def is_one_video(path: Path) -> bool:
+    """Whether `path` is a video or a folder of frames, and not a folder or list of those."""
+    if path.is_dir():
+        return [source.path for source in find_sources([path])] == [os.path.abspath(path)]
+    return suffix_of(path.name) not in LIST_SUFFIXES
+
+
+def _load(run: PathLike, features: PathLike | None) -> Run:
     loaded = load_run(run)
     if loaded.model not in PREDICTORS:
         raise FlowprepError(f"{run} holds a {loaded.model!r} run, and predict needs one of {', '.join(PREDICTORS)}")
     if features is not None and "rgb" not in loaded.settings:
         raise FlowprepError(f"{run} uses no RGB features; leave out --features")
-    if output is not None:
-        check_output(Path(output), Path(video), overwrite=overwrite)
+    return loaded
+
+
+def _predict(footage: Footage, output: PathLike | None) -> dict[str, float]:
+    loaded = footage.run
     module = import_module(PREDICTORS[loaded.model])
-    footage = Footage(loaded, Path(video), device, None if features is None else Path(features))
     if output is not None and hasattr(module, "annotate"):
         probabilities = module.annotate(footage, Path(output))
     else:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from flowprep.devices.base import slices
-from flowprep.errors import FlowprepError
+from flowprep.errors import FlowprepError, VideoError
+from flowprep.slicing import slices
 from flowprep.store import RGB_STACK, Sample
 from flowprep.train.cache import ARRAYS_FOLDER, Arrays, digest, identities, load_arrays, save_arrays
 from flowprep.train.footage import Footage
@@ -72,9 +72,10 @@ def footage_features(footage: Footage) -> np.ndarray:
     settings = footage.run.settings["rgb"]
     if footage.features:
         arrays, path = _read(footage.features), footage.path.absolute().as_posix()
-        named = [key for key in arrays if path.endswith(f"/{key}") or len(arrays) == 1]
+        is_its_own = len(arrays) == 1 and not footage.is_one_of_several
+        named = [key for key in arrays if path.endswith(f"/{key}") or is_its_own]
         if not named:
-            raise FlowprepError(f"{footage.features} has no key that {path} ends in, and more than one array")
+            raise VideoError("read", f"{footage.features} has no key that {path} ends in")
         features = _checked(footage.features, max(named, key=len), arrays)
     elif settings["backbone"]:
         from flowprep.train.backbone import Backbone

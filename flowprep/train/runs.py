@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from flowprep import __version__
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec, recorded_spec
 from flowprep.store import Store
-from flowprep.store.files import PARTIAL_SUFFIX, read_json, write_file, write_json
+from flowprep.store.files import PARTIAL_SUFFIX, damaged_file, read_json, read_versioned_json, write_file, write_json
+from flowprep.store.settings import MethodJson
 from flowprep.train.cache import load_arrays, save_arrays
 from flowprep.video.geometry import Geometry
 
@@ -66,6 +67,17 @@ class Run:
     def _save(self) -> None:
         content = {key: value for key, value in asdict(self).items() if key not in ("path", "resumed")}
         write_json(self.path / RUN_FILE, {"format_version": RUN_VERSION, "flowprep": __version__, **content})
+
+
+class _RunJson(TypedDict):
+    model: str
+    classes: list[str]
+    multi_label: bool
+    geometry: dict[str, Any]
+    methods: dict[str, MethodJson]
+    options: dict[str, Any]
+    settings: dict[str, Any]
+    finished: bool
 
 
 def start_run(
@@ -126,11 +138,8 @@ def _is_run(path: Path) -> bool:
 
 
 def _read(path: Path) -> Run:
-    stored = read_json(path / RUN_FILE)
-    if (version := stored.pop("format_version")) != RUN_VERSION:
-        raise FlowprepError(f"{path} has format {version}, and this flowprep reads {RUN_VERSION}; upgrade flowprep")
-    del stored["flowprep"]
+    stored = read_versioned_json(path / RUN_FILE, _RunJson, RUN_VERSION)
     try:
         return Run(path, **stored | {"geometry": Geometry(**stored["geometry"])})
-    except (KeyError, TypeError) as error:
-        raise FlowprepError(f"{path / RUN_FILE} is damaged ({error}); train again") from None
+    except (FlowprepError, TypeError) as error:
+        raise damaged_file(path / RUN_FILE, error) from None

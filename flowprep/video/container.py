@@ -32,6 +32,7 @@ class Container:
         self.stream.thread_type, self.stream.thread_count = "AUTO", threads
         self.fps = float(self.stream.average_rate or self.stream.guessed_rate or DEFAULT_FPS)
         self.notes: list[str] = []
+        self.stream_number = self.stream.index
         self.size = (self.stream.width, self.stream.height)
 
     def _video_stream(self) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.limits import MAX_FRAMES, check_flow_size
@@ -31,6 +32,21 @@ class Decoded:
     source_frames: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers in the source
     notes: list[str] = field(default_factory=list)
     complete: bool = False  # the end was reached, and the file is whole
+    stream: int = 0  # its number in the file
+    rotation_degrees: int = 0
+
+    def how(self) -> dict[str, int | float | str]:
+        """How the frames are made, as far as the first one shows; nothing before it."""
+        if not all(self.size):
+            return {}
+        width, height = self.size
+        shown = {"stream": self.stream, "rotation": self.rotation_degrees}
+        return {**shown, "width": width, "height": height, "fps": round(self.fps, 2)}
+
+    def timing_digest(self) -> str:
+        """Of the frames' times in milliseconds, and their numbers in the source."""
+        milliseconds = np.rint(1000 * np.asarray(self.timestamps) + 0.001).astype("<i8")  # ties do not flicker
+        return xxhash.xxh3_64_hexdigest(milliseconds.tobytes() + np.asarray(self.source_frames, "<i8").tobytes())
 
 
 def open_source(path: str, fps: float | None = None, threads: int = 1) -> Container | FrameFolder:
@@ -55,7 +71,7 @@ def decode(
     """
     try:
         with closing(open_source(path, geometry.fps, threads)) as source:
-            found.fps = geometry.fps or source.fps
+            found.fps, found.stream = geometry.fps or source.fps, source.stream_number
             chunk: list[np.ndarray] = []
             filled, has_changed_size = 0, False
             for index, frame in enumerate(_frames(source, geometry.fps, found)):
@@ -66,6 +82,7 @@ def decode(
                     picture = Picture(frame)
                     if index == 0:
                         found.source_size, found.size = picture.size, _output_size(geometry, picture.size)
+                        found.rotation_degrees = 90 * picture.turns
                         converter = Converter(views, found.size)
                     elif picture.size != found.source_size and not has_changed_size:
                         has_changed_size = True
@@ -114,7 +131,7 @@ def _output_size(geometry: Geometry, source_size: tuple[int, int]) -> tuple[int,
     try:
         check_flow_size(*size)
     except FlowprepError as error:
-        raise VideoError("decode", f"{error} (a store keeps its first size, so use a new one)") from None
+        raise VideoError("decode", f"{error} (a store that holds flow keeps its size, so use a new one then)") from None
     return size
 
 

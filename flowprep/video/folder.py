@@ -15,6 +15,8 @@ from flowprep.video.sources import images_in
 
 
 class FrameFolder:
+    stream_number = 0
+
     def __init__(self, path: str, fps: float) -> None:
         names, self.notes = in_order(images_in(path))
         self.files, self.fps = [os.path.join(path, name) for name in names], fps

@@ -47,6 +47,10 @@ class Geometry:
         ratio = self.short_side / min(width, height)
         return math.floor(width * ratio + 0.5), math.floor(height * ratio + 0.5)
 
+    def describe(self) -> str:
+        """Records hold this text, so it must not change."""
+        return f"size {self.size}, short side {self.short_side}, fps {self.fps}"
+
     def describe_size(self) -> str:
         if self.size:
             return "{}x{}".format(*self.size)

@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from flowprep.errors import FlowprepError, VideoError
+from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_LIST_BYTES
-from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, fingerprint, suffix_of
+from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, readable_fingerprint, suffix_of
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 
@@ -131,7 +131,5 @@ def _search(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
 
 
 def _same_content(first: str, second: str) -> bool:
-    try:
-        return fingerprint(first).digest == fingerprint(second).digest
-    except (OSError, VideoError):
-        return False
+    one, other = readable_fingerprint(first), readable_fingerprint(second)
+    return one is not None and other is not None and one.hash == other.hash

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from flowprep.devices.base import Array, Device, Part, slices
+from flowprep.devices.base import Array, Device, Part
 from flowprep.devices.hardware import count_cores
+from flowprep.slicing import slices
 
 _CACHED_PIXELS = 1 << 17  # a part this large stays in the processor's cache from one step to the next
 

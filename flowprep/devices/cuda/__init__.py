@@ -9,6 +9,7 @@ import numpy as np
 
 from flowprep.devices.base import Array, Device, Part
 from flowprep.devices.cuda import runtime as runtimes
+from flowprep.devices.cuda.deflate import deflate
 from flowprep.devices.cuda.tvl1 import LevelSolver
 
 
@@ -24,6 +25,7 @@ def _device_of(runtime: runtimes.Runtime) -> "CudaDevice":
 
 class CudaDevice(Device):
     kind = "cuda"
+    can_deflate = True
 
     def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:
         self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
@@ -67,6 +69,9 @@ class CudaDevice(Device):
 
     def release_memory(self, spare_bytes: int = 0) -> None:
         self.runtime.release_memory(spare_bytes)
+
+    def deflate(self, images: Array, sizes: Array, row_bytes: int) -> Array:
+        return deflate(self, images, sizes, row_bytes)
 
 
 def _argument(kernel: str, arg: Any) -> Any:

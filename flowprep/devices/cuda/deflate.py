@@ -3,18 +3,15 @@
 import numpy as np
 
 from flowprep.devices.base import Array, Device
+from flowprep.slicing import ceil_div
 
 _SEGMENT, _SYMBOLS, _DISTANCES = 512, 316, 8  # as in the kernels
 
 
-def deflate(device: Device, images: Array) -> Array:
-    """One zlib stream for each of (N, ..., W) uint8 `images`.
-
-    Returns (N, bytes) uint8 on the device. A row is its stream's length as a little-endian uint32, then the stream.
-    """
-    xp, count, row = device.xp, len(images), images.shape[-1]
-    size = images.size // count
-    words, segments = -(-size // 32), -(-size // _SEGMENT)
+def deflate(device: Device, images: Array, sizes: Array, row: int) -> Array:
+    """`Device.deflate`."""
+    xp, (count, room) = device.xp, images.shape
+    words, segments = ceil_div(room, 32), ceil_div(room, _SEGMENT)
     repeats, sums = xp.empty((count, words, _DISTANCES), np.uint32), xp.zeros((count, 2), np.uint64)
     tokens, counts = xp.empty((count, _SEGMENT, segments), np.uint16), xp.empty((count, segments), np.int32)
     frequencies, codes = xp.zeros((count, _SYMBOLS), np.int32), xp.empty((count, _SYMBOLS), np.int32)
@@ -23,12 +20,12 @@ def deflate(device: Device, images: Array) -> Array:
     def run(kernel: str, threads: int, *args: Array, block: int = 64, shared_ints: int = 0) -> None:
         device.run(f"deflate.{kernel}", *args, items=(threads, count), block=block, shared_bytes=4 * shared_ints)
 
-    run("find_repeats", words, images, size, row, repeats, sums, block=128)
-    run("parse", segments, images, size, row, repeats, tokens, counts, frequencies, shared_ints=_SYMBOLS)
+    run("find_repeats", words, images, room, sizes, row, repeats, sums, block=128)
+    run("parse", segments, images, room, sizes, row, repeats, tokens, counts, frequencies, shared_ints=_SYMBOLS)
     run("build_codes", 32, frequencies, codes, block=32, shared_ints=2 * _SYMBOLS)
     run("measure", segments, tokens, counts, segments, row, codes, bits)
     run("place", 128, bits, segments, codes, lengths, block=128, shared_ints=128)
-    pitch = 1 + -(-int(device.download(lengths).max()) // 4)
+    pitch = 1 + ceil_div(int(device.download(lengths).max()), 4)
     out = xp.zeros((count, 4 * pitch), np.uint8)
-    run("emit", segments, tokens, counts, segments, row, codes, bits, lengths, sums, size, out, pitch)
+    run("emit", segments, tokens, counts, segments, row, codes, bits, lengths, sums, sizes, out, pitch)
     return out

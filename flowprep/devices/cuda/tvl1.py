@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowprep.devices.base import Array, slices
+from flowprep.devices.base import Array
 from flowprep.devices.cuda.runtime import Runtime
 from flowprep.devices.level import Level
+from flowprep.slicing import slices
 
 ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
 _MOST_THREADS = 512

@@ -10,11 +10,11 @@ from itertools import pairwise
 import numpy as np
 
 from flowprep.devices import Array
-from flowprep.devices.base import slices
 from flowprep.devices.level import Level
 from flowprep.methods.base import Workspace
 from flowprep.methods.planes import resize_flow
 from flowprep.methods.tvl1.pyramids import Pyramids
+from flowprep.slicing import slices
 
 
 class Chains:

@@ -58,4 +58,4 @@ class Selection(NamedTuple):
 
     def best_of(self, method: str, *, corrected: bool = True) -> list[StackKey | None]:
         own = [key for key in self.candidates if key.method == method]
-        return self.best(own if corrected else [key for key in own if key == StackKey(method, key.stride)])
+        return self.best(own if corrected else [key for key in own if key == key.uncorrected])

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from flowprep.errors import FlowprepError
 from flowprep.store import Sample, StackKey
 from flowprep.store.files import read_json, write_json
+from flowprep.store.records import StackJson
 from flowprep.train.cache import content_of, digest, load_model, save_arrays
 from flowprep.train.hal.choice import Selection
 from flowprep.train.report import Report
@@ -24,6 +25,17 @@ _AVERAGED = ("videos", "score", "mean_margin", "chosen")
 class Scored(NamedTuple):
     selection: Selection
     figures: list[float | None]  # each candidate's held-out accuracy or mAP; None if too few videos have its stride
+
+
+class _SplitJson(TypedDict):
+    name: str
+    candidates: list[StackJson]
+    margins: str
+    videos: list[dict[str, Any]]
+
+
+class _SelectionJson(TypedDict):
+    splits: list[_SplitJson]
 
 
 def save_selections(work: Workspace, selections: Sequence[Selection]) -> None:
@@ -51,7 +63,7 @@ def load_selections(work: Workspace, path: Path) -> list[Selection]:
     """The selection in the run `path`, for each of the protocol's splits, in the order of its training samples."""
     if (model := load_run(path).model) != "select":
         raise FlowprepError(f"{path} holds a {model} run; give --selection the output of: flowprep select")
-    stored = {each["name"]: each for each in read_json(path / SELECTION_FILE)["splits"]}
+    stored = {each["name"]: each for each in read_json(path / SELECTION_FILE, _SelectionJson)["splits"]}
     return [_for_split(work, path, stored, split) for split in work.protocol.splits]
 
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
-from flowprep.store import RGB_STACK, StackKey, Store
+from flowprep.store import StackKey, Store
+from flowprep.store.keys import flow_stacks
+from flowprep.store.resolver import DEFAULT_METHOD
 from flowprep.train.cache import Arrays, cached
 from flowprep.train.hal.choice import Selection, held_out_outputs, in_tie_order, margins
 from flowprep.train.hal.records import Scored, add_selection, save_selections, selection_metrics
 from flowprep.train.metrics import accuracy, mean_average_precision
-from flowprep.train.needs import default_scale, require_stacks
+from flowprep.train.needs import require_stacks
 from flowprep.train.networks.loop import describe_device, torch_device
 from flowprep.train.networks.recipe import Network, NetworkOptions, Recipe
 from flowprep.train.networks.stored import Item, apply_to_items, long_enough, network_file, train_network
@@ -38,13 +39,16 @@ class SelectorOptions:
     frozen: bool = False
 
     def candidates(self, store: Store) -> list[StackKey]:
-        stored = store.settings.requested - {RGB_STACK}
-        scale, found = default_scale(store) if self.scale is None else self.scale, []
-        for method in self.methods or {key.method for key in stored}:
+        stored = flow_stacks(store.settings.requested)
+        found = []
+        for method in self.methods or {key.method for key in stored} or [DEFAULT_METHOD]:
             for stride in self.strides or {key.stride for key in stored if key.method == method} or [1]:
-                removals = {key.remove_dominant for key in stored if key[:2] == (method, stride)} or [False]
-                grid = (Correction(gamma, scale, each) for gamma in self.gammas or DEFAULT_GAMMAS for each in removals)
-                found += [StackKey.of(method, stride, correction) for correction in grid]
+                own = (key for key in stored if key.uncorrected == StackKey(method, stride))
+                for removed in {key.remove_dominant for key in own} or [False]:
+                    found += [
+                        store.resolve(stride, gamma, method=method, scale=self.scale, remove_dominant=removed)
+                        for gamma in self.gammas or DEFAULT_GAMMAS
+                    ]
         return in_tie_order(found)
 
     def scoring(self, network: NetworkOptions) -> str:

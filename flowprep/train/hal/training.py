@@ -164,7 +164,7 @@ def fit_hal(
 
 def _check_flow(work: Workspace, options: HalOptions, candidates: list[StackKey], needed: list[StackKey]) -> None:
     plain = first_strides(candidates)
-    uncorrected = {key.method for key in candidates if key == StackKey(key.method, key.stride)}
+    uncorrected = {key.method for key in candidates if key == key.uncorrected}
     if "best-stride" in options.variants and len(uncorrected) < len(plain):
         raise FlowprepError("the best-stride variant chooses among uncorrected flows; add 1 to the selector's --gamma")
     variants = set(options.variants)

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from flowprep.errors import FlowprepError
+from flowprep.errors import VideoError
 from flowprep.store import StackKey
 from flowprep.train.cache import load_model
 from flowprep.train.footage import Footage
@@ -22,7 +22,7 @@ def predict(footage: Footage) -> np.ndarray:
     models = [Model.from_arrays(load_model(run.path, name)) for name in run.settings["models"]]
     frames, (height, width) = footage.count_frames(), next(footage.frames()).shape[1:3]
     if frames <= STEPS:
-        raise FlowprepError(f"{footage.path} has {frames} frames, and a track takes {STEPS + 1}")
+        raise VideoError("decode", f"{footage.path} has {frames} frames, and a track takes {STEPS + 1}")
 
     def solve() -> Iterable[np.ndarray]:
         return chain.from_iterable(footage.flow(StackKey(key.method, 1)))

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-from flowprep.devices.base import slices
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
+from flowprep.slicing import slices
 from flowprep.store import RGB_STACK, StackKey
 from flowprep.train.cache import Arrays, cached
 from flowprep.train.comparison import FlowOptions, compare, flow_result, missing_original

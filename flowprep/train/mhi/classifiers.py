@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import slices
+from flowprep.slicing import slices
 
 Arrays = dict[str, np.ndarray]
 CLASSIFIERS = {"svm": "SVM", "forest": "random forest", "knn": "k-nearest neighbours"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowprep.errors import FlowprepError
+from flowprep.errors import VideoError
 from flowprep.train.footage import Footage, captioned
 from flowprep.train.mhi.choice import WINDOW_STEP, WINDOW_TAU, Choice
 from flowprep.train.mhi.classifiers import Classifier
@@ -55,7 +55,7 @@ class _Watcher:
                 self._add_up()
             yield
         if not self.history.steps:
-            raise FlowprepError(f"{self._footage.path} has one frame, and motion needs two")
+            raise VideoError("decode", f"{self._footage.path} has one frame, and motion needs two")
         if self.history.steps < tau:
             self._note_window()
 

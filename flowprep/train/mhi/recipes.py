@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowprep.correction import Correction, correct
+from flowprep.correction import correct
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
 from flowprep.methods import METHODS
 from flowprep.store import RGB_STACK, StackKey, Store
+from flowprep.store.resolver import choose_method
 from flowprep.train.mhi.choice import CENTRED, CLASSIC_FEATURES, FEATURES, WINDOW_TAU, Choice
 from flowprep.train.mhi.classifiers import CLASSIFIERS
 from flowprep.train.mhi.masks import SOURCES, Mask
-from flowprep.train.needs import default_method
 
 RECIPES = ("default", "classic")
 MAX_TAU = 1000
@@ -104,14 +104,17 @@ class Recipe:
 
     def _flow_stacks(self, store: Store) -> list[StackKey]:
         """Of stride 1, the least corrected first."""
-        method = self.method or default_method(store, stride=1)
+        method = self.method or choose_method(store.settings.requested, stride=1)
         _known("method", [method], tuple(METHODS))
-        stored = [key for key in sorted(store.settings.requested) if key[:2] == (method, 1)]
+        stored = [key for key in sorted(store.settings.requested) if key.uncorrected == StackKey(method, 1)]
         stored.sort(key=lambda key: (key.remove_dominant, abs(np.log(key.gamma))))
         if not self.gammas:
             return stored or [StackKey(method, 1)]
-        plain = [StackKey.of(method, 1, Correction(gamma)) for gamma in self.gammas]
-        return [next((key for key in stored if key.gamma == each.gamma), each) for each in plain]
+        keys = []
+        for gamma in self.gammas:
+            removed = next((key.remove_dominant for key in stored if key.gamma == gamma), False)
+            keys.append(store.resolve(1, gamma, method=method, remove_dominant=removed))
+        return keys
 
     def _thetas(self, source: str, stack: StackKey) -> list[float]:
         """Correction stretches lengths, so θ is also tried at what it makes of 1 px."""

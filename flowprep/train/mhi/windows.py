@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
 
-from flowprep.devices.base import slices
+from flowprep.slicing import slices
 from flowprep.store import Span, Video
 from flowprep.store.stacks import Stack
 from flowprep.train.mhi.choice import WINDOW_STEP, Template

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from flowprep.errors import FlowprepError
+from flowprep.errors import VideoError
 from flowprep.store import StackKey
 from flowprep.train.cache import load_model
 from flowprep.train.footage import Footage
@@ -18,7 +18,7 @@ def predict(footage: Footage) -> np.ndarray:
     run, device = footage.run, torch_device(footage.device)
     key, frames = StackKey(**run.settings["stack"]), footage.count_frames()
     if frames <= key.stride:
-        raise FlowprepError(f"{footage.path} has {frames} frames, too few for the run's stride of {key.stride}")
+        raise VideoError("decode", f"{footage.path} has {frames} frames, too few for the run's stride of {key.stride}")
     features = footage_features(footage) if "rgb" in run.settings else None
     recipes = [Recipe.from_json(model["recipe"]) for model in run.settings["models"]]
     wanted, rows = plan_clips(recipes[0], frames - key.stride, thorough=True)

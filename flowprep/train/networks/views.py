@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowprep.store.stacks import WHOLE
+from flowprep.store.codecs import WHOLE
 from flowprep.train.framing import Framing, Placement
 from flowprep.train.networks.loop import mixed_precision, probabilities
 from flowprep.train.networks.recipe import BOUND_PX, Network, Recipe

@@ -1,0 +1,1 @@
+"""Managing a store: `ls`, `remove` and `copy`. docs/stores.md describes them."""

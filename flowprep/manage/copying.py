@@ -1,0 +1,252 @@
+"""Copying between stores: a subset, a merge, or another codec."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flowprep.devices.hardware import count_cores
+from flowprep.errors import FlowprepError, NotStoredError
+from flowprep.manage.labels import merged_annotations
+from flowprep.store import StackKey, Store
+from flowprep.store.annotations import in_split, save_annotations
+from flowprep.store.codecs import FlowCodec, flow_codec
+from flowprep.store.compaction import OnProgress
+from flowprep.store.filters import StackFilter
+from flowprep.store.history import History, Version
+from flowprep.store.keys import FLOW, Encoding, describe_stacks, methods_of
+from flowprep.store.marker import output_marker
+from flowprep.store.records import Entry
+from flowprep.store.selection import Patterns, matching_keys
+from flowprep.store.settings import Binding, Settings
+from flowprep.store.summary import size_on_disk
+from flowprep.store.transfer import copy_parts, end_as, recode
+from flowprep.store.writer import ShardWriter
+from flowprep.store.writing import Say, open_for_writing, settle
+from flowprep.units import counted, some_of
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class CopyReport:
+    copied: int = 0  # videos
+    skipped: int = 0  # the destination had all that was asked for
+    store_bytes: int = 0
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+
+class _Choice(NamedTuple):
+    """What is copied of each video."""
+
+    stacks: StackFilter
+    codec: FlowCodec | None
+
+    def encoding(self, stack: StackKey, version: Version) -> Encoding:
+        """Lossy flow stays as it is, since another codec's name would promise what it has lost."""
+        part = version.stacks[stack][0]
+        if self.codec and stack.kind is FLOW and part.codec.is_lossless:
+            return part.encoding._replace(codec=self.codec.name)
+        return part.encoding
+
+
+def copy(
+    stores: Iterable[PathLike] | PathLike,
+    destination: PathLike,
+    *,
+    match: Patterns = None,
+    split: str | None = None,
+    fold: int | str | None = None,
+    methods: Iterable[str] | str | None = None,
+    strides: Iterable[int] | int | None = None,
+    gammas: Iterable[float] | float | None = None,
+    scale: float | None = None,
+    rgb: bool = True,
+    codec: str | None = None,
+    say: Say = lambda text: None,
+    on_progress: OnProgress = lambda videos, total_videos: None,
+) -> CopyReport:
+    """Copy what `destination`, a new or existing store, lacks of `stores`. The options are those of `flowprep copy`.
+
+    Settings, videos or labels that conflict raise FlowprepError before anything is written.
+    """
+    started, path = time.monotonic(), Path(os.path.abspath(destination))
+    named = StackFilter.of(methods, strides, gammas, scale, rgb=False)
+    choice = _Choice(replace(named, flow=True, rgb=rgb), flow_codec(codec) if codec else None)
+    sources = [Store(each) for each in ([stores] if isinstance(stores, str | os.PathLike) else stores)]
+    if any(path.resolve().is_relative_to(source.path.resolve()) for source in sources):
+        raise FlowprepError(f"the output {path} is one of the stores to copy, or inside one; give -o another folder")
+    existing = [store for store in ([Store(path)] if output_marker(path) else []) if store.is_bound]  # one or none
+    chosen = _chosen_videos(sources, match, split, fold)
+    settings = _merged_settings(list(chosen), existing, choice, named)
+    holders: dict[str, list[Store]] = {}
+    for source, keys in chosen.items():
+        for key in keys:
+            holders.setdefault(key, []).append(source)
+    for key, its_holders in holders.items():
+        _refuse_different_videos(key, [store for store in existing if key in store] + its_holders)
+    labelled = [*((store, store.videos) for store in existing), *chosen.items()]
+    annotations = merged_annotations(labelled)
+    classes = list(dict.fromkeys(name for store, _ in labelled for name in store.folder_classes))
+
+    report = CopyReport()
+    with open_for_writing(path, say) as opened:
+        if annotations:
+            save_annotations(path, *annotations)
+        target = Store(path)
+        binding = Binding(settings, classes, target.index.removals.next_revision())
+        with ShardWriter(replace(opened, binding=binding)) as writer, ThreadPoolExecutor(count_cores()) as pool:
+            copier = _Copier(target, choice, binding.revision, writer, pool)
+            for done, (key, its_holders) in enumerate(holders.items(), 1):
+                report.copied += copier.copy(key, its_holders)
+                on_progress(done, len(holders))
+        settle(Store(path))
+    report.skipped = len(holders) - report.copied - len(copier.lacking)
+    if copier.lacking:
+        report.notes.append(
+            f"left out, with none of those stacks: {counted(len(copier.lacking), 'video')} ({some_of(copier.lacking)})"
+        )
+    if copier.kept_lossy:
+        report.notes.append(
+            f"jpeg flow stays jpeg, as it cannot be made lossless again: {counted(copier.kept_lossy, 'stack')}"
+        )
+    report.store_bytes, report.seconds = size_on_disk(path), time.monotonic() - started
+    return report
+
+
+def _chosen_videos(
+    sources: Sequence[Store], match: Patterns, split: str | None, fold: int | str | None
+) -> dict[Store, list[str]]:
+    matching = set(matching_keys(match, {key for source in sources for key in (*source.videos, *source.lost)}))
+    chosen = {}
+    for source in sources:
+        keys = matching
+        if split is not None or fold is not None:
+            keys = keys.intersection(sample.video for sample in in_split(source.samples, split, fold))
+        # A copy would pass for whole. A video that is lost entirely is in no split, so it counts for any.
+        is_spared = bool(source.lost) and not any(key in (keys if key in source else matching) for key in source.lost)
+        if source.problems and not is_spared:
+            raise FlowprepError(f"nothing is copied, since {source.problems[0]}")
+        if source.videos:
+            chosen[source] = [key for key in source.videos if key in keys]
+    if not any(chosen.values()):
+        raise NotStoredError("there is no stored video to copy")
+    return chosen
+
+
+def _merged_settings(
+    sources: Sequence[Store], existing: Sequence[Store], choice: _Choice, named: StackFilter
+) -> Settings:
+    stored = {stack for source in sources for stack in source.settings.requested}
+    if not choice.stacks.passing(stored) or (named.flow and not named.passing(stored)):
+        raise NotStoredError(f"no stored stack fits those options; there is {describe_stacks(stored) or 'none'}")
+    bound = [*existing, *(store for store in sources if store.is_bound)]
+    first, geometry = bound[0], bound[0].settings.geometry
+    methods: dict[str, tuple[Store, dict[str, Any]]] = {}
+    for store in bound:
+        own = store.settings
+        _require_same("frame size", first, geometry.describe_size(), store, own.geometry.describe_size())
+        _require_same(
+            "frame rate", first, geometry.fps or "each video's own", store, own.geometry.fps or "each video's own"
+        )
+        for name in own.methods if store in existing else methods_of(choice.stacks.passing(own.requested)):
+            if method := own.methods.get(name):
+                owner, earlier = methods.setdefault(name, (store, method))
+                _require_same(f"{name} preset", owner, earlier["preset"], store, method["preset"])
+                for param in sorted({*earlier["params"], *method["params"]}):
+                    _require_same(
+                        f"{name}.{param}", owner, earlier["params"].get(param), store, method["params"].get(param)
+                    )
+    codec = choice.codec.name if choice.codec else first.settings.codec
+    records = {name: method for name, (_, method) in methods.items()}
+    return Settings(geometry, codec, first.settings.precision, records, frozenset(choice.stacks.passing(stored)))
+
+
+def _require_same(what: str, one: Store, its: object, other: Store, others: object) -> None:
+    if its != others:
+        raise FlowprepError(
+            f"the {what} is {its} in {one.path} and {others} in {other.path}; they cannot share a store"
+        )
+
+
+def _refuse_different_videos(key: str, holders: Sequence[Store]) -> None:
+    if len(holders) > 1 and len(_together([_version(store, key) for store in holders]).versions) > 1:
+        raise FlowprepError(
+            f"{key!r} is not known to be the same video in {' and '.join(str(store.path) for store in holders)}; "
+            "leave it out with --match, or remove it from one"
+        )
+
+
+def _version(store: Store, key: str) -> Version:
+    return History(store.index.live_entries(key)).current
+
+
+def _together(versions: Sequence[Version]) -> History:
+    return History(entry for version in versions for entry in version.entries)
+
+
+class _Copier:
+    """Copies videos to `target`.
+
+    Attributes
+    ----------
+    lacking : the keys that had nothing to copy
+    kept_lossy : how many stacks could not take the chosen codec
+    """
+
+    def __init__(self, target: Store, choice: _Choice, revision: int, writer: ShardWriter, pool: Executor) -> None:
+        self._target, self._choice, self._revision, self._writer, self._pool = target, choice, revision, writer, pool
+        self.lacking: list[str] = []
+        self.kept_lossy = 0
+
+    def copy(self, key: str, holders: Sequence[Store]) -> bool:
+        """Copy the most faithful of each stack that the target lacks. False if there is nothing to write."""
+        versions = {store: _version(store, key) for store in holders}
+        best: dict[StackKey, tuple[Store, Encoding]] = {}
+        for store, version in versions.items():
+            for stack in self._choice.stacks.passing(version.stacks):
+                encoding = self._choice.encoding(stack, version)
+                if stack not in best or encoding.fidelity > best[stack][1].fidelity:
+                    best[stack] = (store, encoding)
+        merged = _together(list(versions.values())).current
+        if not best and not self._is_too_short(merged, holders):
+            self.lacking.append(key)
+            return False
+        history = self._target.index.history(key)
+        if history and history.is_visible:
+            best = {stack: found for stack, found in best.items() if not self._has(history.current, stack, found[1])}
+            if not best and set(merged.dropped_strides) <= set(history.current.dropped_strides):
+                return False
+
+        located, revision = merged.located, max(self._revision, history.newest.revision + 1 if history else 0)
+        entry = Entry(key, located.path, merged.fingerprint, revision, given=located.given, decoding=merged.decoding)
+        video = self._writer.begin(entry, merged.size)
+        for stack, (store, encoding) in sorted(best.items()):
+            parts = versions[store].stacks[stack]
+            if encoding == parts[0].encoding:
+                copy_parts(store.path, parts, self._writer, video)
+            else:
+                deque(recode(store[key].stack(stack), {stack: encoding}, self._writer, video, self._pool), maxlen=0)
+            codec = self._choice.codec
+            self.kept_lossy += bool(codec and stack.kind is FLOW and encoding.codec != codec.name)
+        end_as(holders[0].path, versions[holders[0]], self._writer, video, merged.dropped_strides)
+        return True
+
+    def _is_too_short(self, version: Version, holders: Sequence[Store]) -> bool:
+        """Such a video is copied without a stack, as `extract` would have stored it."""
+        return any(
+            version.has(stack) for store in holders for stack in self._choice.stacks.passing(store.settings.requested)
+        )
+
+    def _has(self, stored: Version, stack: StackKey, offered: Encoding) -> bool:
+        if stack not in stored.stacks or stack in self._target.lost.get(stored.entries[0].key, ()):
+            return False
+        own = stored.stacks[stack][0].encoding
+        if own.fidelity == offered.fidelity:
+            return self._choice.codec is None or own.codec == offered.codec
+        return own.fidelity > offered.fidelity

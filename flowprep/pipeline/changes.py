@@ -1,0 +1,73 @@
+"""Whether each source is the one that the store knows. A source is read only if its path, size or time has changed."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from flowprep.errors import FlowprepError
+from flowprep.store.history import History, Version
+from flowprep.store.index import Index
+from flowprep.video.sources import Fingerprint, Source, readable_size_and_time
+
+# Given paths, each with whether to hash all of it. None stands for a source that cannot be read.
+Fingerprinter = Callable[[Sequence[tuple[str, bool]]], list[Fingerprint | None]]
+
+
+class Comparison(NamedTuple):
+    source: Source
+    history: History | None = None
+    version: Version | None = None  # the one that comes from this source; None if it is new or has changed
+    fingerprint: Fingerprint | None = None  # of the source as it is; None if it is new or cannot be read
+    is_news: bool = False  # the store has no record of this version with this path and fingerprint
+    is_unverified: bool = False  # only a sample of the source is known to be unchanged
+
+
+def compare(sources: Sequence[Source], index: Index, read: Fingerprinter, *, adopt: bool) -> Iterator[Comparison]:
+    """With `adopt`, the untouched sources of format 1 are read too, so that their hashes can be recorded."""
+    doubtful: list[Source] = []
+    to_read: list[tuple[str, bool]] = []
+    for source in sources:
+        history = index.history(source.key)
+        status = readable_size_and_time(source.path) if history else None
+        if history is None or status is None:  # what is stored stays good; if more is needed, the job says why it fails
+            yield Comparison(source, history, history.current if history else None)
+            continue
+        latest = history.latest
+        seen = [entry.fingerprint for entry in latest.entries if entry.path == source.path]
+        known = next((fingerprint for fingerprint in seen if fingerprint.size_and_time == status), None)
+        if known and (latest.hash or (latest.has_size_and_time(status) and not adopt)):
+            yield Comparison(source, history, latest, known._replace(hash=latest.hash))
+        else:
+            versions = (history.latest, history.current)
+            doubtful.append(source)
+            to_read.append((source.path, any(each.hash or each.has_size_and_time(status) for each in versions)))
+    for source, fingerprint in zip(doubtful, read(to_read)):
+        # Histories are not kept meanwhile, since those of a whole data set would take gigabytes.
+        yield _compare_content(source, History(index.live_entries(source.key)), fingerprint)
+
+
+def _compare_content(source: Source, history: History, fingerprint: Fingerprint | None) -> Comparison:
+    if fingerprint is None:
+        return Comparison(source, history, history.current)
+    for version in (history.latest, history.current):
+        if version.is_from(fingerprint):
+            return Comparison(source, history, version, fingerprint, is_news=True)
+        if version.is_visible and not version.hash and version.digest == fingerprint.digest:
+            is_news = version is not history.latest or all(entry.path != source.path for entry in version.entries)
+            return Comparison(source, history, version, fingerprint.without_hash, is_news, is_unverified=True)
+    return Comparison(source, history, None, fingerprint)
+
+
+def refuse_another_video(source: Source, stored: Version, renamed_folders: set[str]) -> None:
+    """A source that differs from the `stored` one may replace it only if it has taken that one's place."""
+    place = os.path.realpath(source.path)
+    if any(os.path.realpath(entry.path) == place for entry in stored.computed):
+        return
+    others = [entry for entry in stored.entries if os.path.realpath(entry.path) != place]
+    has_followed = len(others) < len(stored.entries) or any(entry.input_folder in renamed_folders for entry in others)
+    if not has_followed or any(os.path.exists(entry.path) for entry in others):
+        other = next((entry for entry in others if os.path.exists(entry.path)), others[0])
+        raise FlowprepError(
+            f"the store has {source.key!r} from {other.path}, and {source.path} is another video; give --root a "
+            "folder that makes its key differ, or first delete the stored one with: flowprep remove"
+        )

@@ -1,0 +1,51 @@
+"""What a run did."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from flowprep.pipeline.jobs import Outcome
+from flowprep.store.keys import StackKey, describe_stacks
+from flowprep.store.records import Failure
+from flowprep.units import format_bytes, format_seconds
+
+
+@dataclass
+class Report:
+    """What a run did. `done`, `skipped` and `failed` add up to `videos`, except after a dry run."""
+
+    videos: int = 0
+    done: int = 0
+    skipped: int = 0  # they had all that was asked for
+    failures: list[Failure] = field(default_factory=list)
+    pairs: int = 0
+    seconds: float = 0.0
+    store_bytes: int = 0
+    dropped_strides: dict[int, int] = field(default_factory=dict)  # stride -> videos too short for it
+    notes: list[str] = field(default_factory=list)
+    moved: dict[str, str] = field(default_factory=dict)  # old key -> new key
+    duplicates: dict[str, str] = field(default_factory=dict)  # a second key for a file -> the key that it has
+    unverified: list[str] = field(default_factory=list)  # keys whose sources may have changed
+    stacks: list[StackKey] = field(default_factory=list)  # that some video lacked
+    estimated_pairs: int = 0
+    estimated_bytes: int = 0
+    estimated_seconds: float = 0.0
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures)
+
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        self.failures = sorted(self.failures + [outcome.failure for outcome in outcomes if outcome.failure])
+        self.done += sum(outcome.failure is None for outcome in outcomes)
+        self.pairs += sum(outcome.pairs for outcome in outcomes if not outcome.failure)
+        self.dropped_strides = dict(sorted(Counter(s for outcome in outcomes for s in outcome.dropped_strides).items()))
+        self.notes += [f"{outcome.key}: {note}" for outcome in outcomes for note in outcome.notes]
+
+    def describe_estimate(self) -> str:
+        stacks = f"; {describe_stacks(self.stacks)}" if self.stacks else ""
+        return (
+            f"Estimate: {self.videos - self.skipped - self.failed:,} of {self.videos:,} videos to do, "
+            f"{self.estimated_pairs:,} pairs, {format_bytes(self.estimated_bytes)}, "
+            f"about {format_seconds(self.estimated_seconds)}{stacks}"
+        )

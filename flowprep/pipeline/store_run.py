@@ -1,0 +1,198 @@
+"""One `extract` on one store: plan, record what has moved, compute, and bring the store's books up to date."""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from flowprep.errors import FlowprepError
+from flowprep.pipeline.balance import Work
+from flowprep.pipeline.duplicates import find_duplicates, without_duplicates
+from flowprep.pipeline.jobs import Job, Outcome, Recipe
+from flowprep.pipeline.moves import write_moved
+from flowprep.pipeline.plan import Plan, Planner, Policy, raced_keys
+from flowprep.pipeline.report import Report
+from flowprep.pipeline.request import Request, method_specs
+from flowprep.pipeline.runner import Observer, Where, plan_run, read_fingerprints
+from flowprep.pipeline.shard_sink import open_shard_sink
+from flowprep.store import Store
+from flowprep.store.classes import folder_of, with_new_classes
+from flowprep.store.keys import methods_of
+from flowprep.store.marker import FORMAT_VERSION, output_marker
+from flowprep.store.quantising import DEFAULT_PRECISION_PX, coarse_step_notes
+from flowprep.store.removals import Tombstone
+from flowprep.store.settings import Binding, Settings
+from flowprep.store.writer import Destination, ShardWriter
+from flowprep.store.writing import open_for_writing, settle
+from flowprep.units import format_bytes
+from flowprep.video.sources import Source
+
+
+class RunOptions(NamedTuple):
+    where: Where
+    observer: Observer
+    timeout_seconds: float
+    force: bool
+    dry_run: bool
+
+
+class StoreRun:
+    """It makes the store, or raises its format, only once it is sure to go ahead. `resources` ends its writing."""
+
+    def __init__(self, path: Path, request: Request, options: RunOptions, resources: ExitStack) -> None:
+        self._path, self._options, self._resources = path, options, resources
+        self._started_ns = time.time_ns()
+        self._destination: Destination | None = None
+        marker = output_marker(path)
+        self._may_write = not options.dry_run and (marker is None or os.access(path, os.W_OK))
+        if self._may_write and marker and marker.format_version == FORMAT_VERSION:
+            self.open()  # before it is read, so that no compaction can outdate the plan
+        store = self._store = Store(path) if marker else None  # None again whenever the run has written to it
+        self._revision = self._started_ns if store is None else store.index.removals.next_revision()
+        self._settings = request.resolve(store.settings if store is not None and store.is_bound else None)
+        self._read = partial(read_fingerprints, where=options.where, observer=options.observer)
+
+    def open(self) -> Destination:
+        """Become a writer of the store."""
+        if self._destination is None:
+            self._destination = self._resources.enter_context(
+                open_for_writing(self._path, self._options.observer.message)
+            )
+        return self._destination
+
+    @property
+    def store_now(self) -> Store:
+        """The store with all that this run has written."""
+        if self._store is None:
+            self._store = Store(self._path)
+        return self._store
+
+    def extract(self, listed: list[Source], share: list[Source], policy: Policy) -> Report:
+        """Do `share`, which is all that is `listed` or one part of it."""
+        duplicates = find_duplicates(listed, self._store)
+        report = Report(videos=len(share))
+        report.duplicates = {each.key: duplicates[each.key].key for each in share if each.key in duplicates}
+        if duplicates:
+            keys = {source.key for source in listed}
+            share, listed = (without_duplicates(each, duplicates, keys) for each in (share, listed))
+        policy = replace(policy, adopts_hashes=self._may_write)
+        plan = Planner(self._store, self._settings, policy, self._revision).plan(share, listed, self._read)
+        report.failures, report.unverified = plan.failures, sorted(plan.unverified)
+        report.skipped = report.videos - len({job.source.key for job in plan.jobs}) - len(plan.failures)
+        report.moved = {str(entry.moved_from): entry.key for entry in plan.moves}
+        report.stacks = sorted({stack for stacks in {job.stacks for job in plan.jobs} for stack in stacks})
+
+        classes = self._classes(listed) if plan.jobs or plan.moves else []
+        if not self._options.dry_run:
+            self._record(plan, classes)
+        if not plan.jobs:
+            self._options.observer.message("Devices: none, as there is no flow to compute")
+        outcomes = self._compute(plan.jobs, classes, report)
+        if self._options.dry_run:
+            return report
+        outcomes = self._complete_new_decodings(plan.jobs, outcomes, classes)
+        if self._store is None or self._destination:
+            self.open()
+            settle(self.store_now)
+        raced = raced_keys(plan.jobs, self.store_now.index, self._started_ns)
+        outcomes |= {failure.key: Outcome(failure.key, failure) for failure in raced}
+        report.add(list(outcomes.values()))
+        sizes = {outcome.size for outcome in outcomes.values() if outcome.pairs}
+        codec, precision = self._settings.codec, self._settings.precision
+        steps = {stack.encoding(codec, precision, *size).step_px for stack in report.stacks for size in sizes}
+        report.notes += coarse_step_notes(steps, precision) + self.store_now.problems
+        return report
+
+    def _classes(self, listed: Sequence[Source]) -> list[str]:
+        """The whole list decides, so that the parts of a first run number the classes in sorted order."""
+        known = self._store.folder_classes if self._store is not None and self._store.is_bound else []
+        found, keys = set(known), []
+        for source in listed:
+            if folder_of(source.key) not in found and os.path.exists(source.path):
+                found.add(folder_of(source.key))
+                keys.append(source.key)
+        return with_new_classes(known, keys)
+
+    def _record(self, plan: Plan, classes: list[str]) -> None:
+        """Write what the plan has found out about stored videos: where they are now, and under which keys."""
+        store = self._store
+        if store is None or not (plan.moves or (self._may_write and (plan.sightings or plan.vacated))):
+            return
+        binding = Binding(replace(store.settings, requested=frozenset()), classes, self._revision)
+        with ShardWriter(replace(self.open(), binding=binding)) as writer:
+            for entry in plan.sightings:
+                writer.end(writer.begin(entry))
+            for entry in plan.moves:
+                write_moved(store, entry, writer)
+        if plan.vacated:
+            Tombstone(max(plan.vacated.values()), frozenset(plan.vacated)).write(self._path)
+        self._store = None
+
+    def _compute(self, jobs: list[Job], classes: list[str], report: Report) -> dict[str, Outcome]:
+        """The outcomes by key. The estimate goes into `report`."""
+        if not jobs:
+            return {}
+        options, settings = self._options, self._settings
+        stored_methods = self.store_now.settings.methods if output_marker(self._path) else {}
+        methods = stored_methods | settings.methods  # a repair may need one that this run did not name
+        needed = {name: methods[name] for name in methods_of(report.stacks)}
+        recipe = Recipe(settings.geometry, method_specs(needed), timeout_seconds=options.timeout_seconds)
+        with plan_run(jobs, recipe, options.where, options.observer) as run:
+            report.estimated_pairs, report.estimated_seconds = run.pairs, run.seconds
+            report.estimated_bytes = _estimated_bytes(run.works, settings)
+            if options.dry_run:
+                return {}
+            options.observer.message(report.describe_estimate())
+            if not options.force:
+                _check_space(self._path, report.estimated_bytes)
+            destination = replace(self.open(), binding=Binding(settings, classes, self._revision))
+            self._store = None
+            outcomes = run.execute(partial(open_shard_sink, destination, settings), alive=destination.scratch)
+            report.notes += run.gpu_faults.values()
+        return {outcome.key: outcome for outcome in outcomes}
+
+    def _complete_new_decodings(
+        self, jobs: list[Job], outcomes: dict[str, Outcome], classes: list[str]
+    ) -> dict[str, Outcome]:
+        """A video that now decodes differently keeps its old stacks until all are computed anew. That is done here."""
+        sources = {job.source.key: job.source for job in jobs if not outcomes[job.source.key].failure}
+        if not sources:
+            return outcomes
+        index = self.store_now.index
+        histories = index.histories([key for key in sources if len(index.places.get(key, ())) > 1])
+        waiting = [sources[each.newest.key] for each in histories if each.latest is not each.current]
+        plan = Planner(self.store_now, self._settings, Policy(), self._revision).plan(waiting, waiting, self._read)
+        report = Report(len(waiting), stacks=sorted({stack for job in plan.jobs for stack in job.stacks}))
+        note = "it decodes differently than before, so all of its stacks were computed again"
+        for key, outcome in self._compute(plan.jobs, classes, report).items():
+            outcomes[key] = outcomes[key].followed_by(outcome._replace(notes=(*outcome.notes, note)))
+        return outcomes
+
+
+def _check_space(store: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(next(folder for folder in (store, *store.parents) if folder.exists())).free
+    if needed_bytes > free_bytes:
+        raise FlowprepError(
+            f"the run needs about {format_bytes(needed_bytes)}, and {format_bytes(free_bytes)} are free; "
+            "shrink it with --short-side 256 or --codec jpeg, or start anyway with --force"
+        )
+
+
+def _estimated_bytes(works: Sequence[Work], settings: Settings) -> int:
+    """From the bytes that real clips take; calm or busy ones may take half or twice as many."""
+    per_pixel = {}
+    for stack in {stack for stacks in {work.job.stacks for work in works} for stack in stacks}:
+        detail = abs(stack.stride) * max(1, stack.gamma) * DEFAULT_PRECISION_PX / settings.precision
+        per_pixel[stack] = stack.kind.codec(settings.codec).bytes_per_pixel(detail)
+    return round(
+        sum(
+            work.video.width * work.video.height * per_pixel[stack] * work.fields(stack.stride)
+            for work in works
+            for stack in work.job.stacks
+        )
+    )

@@ -1,0 +1,91 @@
+"""Writing one part of a stack into a shard, in the layout of its codec."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from flowprep.slicing import ceil_div
+from flowprep.store.records import Part
+from flowprep.store.shard import OFFSETS_SUFFIX
+
+_CHUNK_BYTES = 32 << 10
+_MOST_HELD_BYTES = 512 << 10
+
+
+class PartWriter(ABC):
+    """A part that is being written."""
+
+    def __init__(self, file: h5py.File, part: Part) -> None:
+        self._file, self.part = file, part
+
+    def append(self, items: Sequence[bytes]) -> None:
+        self._write(items)
+        self.part = self.part._replace(stop=self.part.stop + len(items))
+
+    @abstractmethod
+    def _write(self, items: Sequence[bytes]) -> None: ...
+
+    def finish(self) -> Part:
+        return self.part
+
+
+class _ChunkWriter(PartWriter):
+    """Each item is a chunk of an int16 dataset."""
+
+    def __init__(self, file: h5py.File, part: Part, width: int, height: int) -> None:
+        super().__init__(file, part)
+        field = (2, height, width)
+        layout = {"maxshape": (None, *field), "chunks": (1, *field), "shuffle": True, "compression": 1}
+        self._data = file.create_dataset(part.dataset, (0, *field), "<i2", **layout)
+        self._data.attrs["scale"] = part.encoding.step_px
+
+    def _write(self, items: Sequence[bytes]) -> None:
+        dataset, count = self._data.id, self.part.stop - self.part.start
+        dataset.set_extent((count + len(items), *dataset.shape[1:]))
+        for row, item in enumerate(items, count):
+            dataset.write_direct_chunk((row, 0, 0, 0), item)
+
+
+class _ByteWriter(PartWriter):
+    """Items end to end. A small part is held back and written at its own size, since chunks would pad it."""
+
+    def __init__(self, file: h5py.File, part: Part) -> None:
+        super().__init__(file, part)
+        self._offsets, self._held = array("q", [0]), bytearray()
+        self._data: Any = None
+
+    def _write(self, items: Sequence[bytes]) -> None:
+        for item in items:
+            self._held += item
+            self._offsets.append(self._offsets[-1] + len(item))
+        if len(self._held) >= _MOST_HELD_BYTES:
+            self._write_chunks(len(self._held) // _CHUNK_BYTES)
+
+    def _write_chunks(self, count: int) -> None:
+        if self._data is None:
+            self._data = self._file.create_dataset(
+                self.part.dataset, (0,), "u1", maxshape=(None,), chunks=(_CHUNK_BYTES,)
+            )
+        written = self._offsets[-1] - len(self._held)
+        self._data.id.set_extent((self._offsets[-1],))
+        for start in range(0, count * _CHUNK_BYTES, _CHUNK_BYTES):
+            chunk = self._held[start : start + _CHUNK_BYTES]
+            self._data.id.write_direct_chunk((written + start,), chunk + bytes(_CHUNK_BYTES - len(chunk)))
+        del self._held[: count * _CHUNK_BYTES]
+
+    def finish(self) -> Part:
+        if self._data is None:
+            self._file[self.part.dataset] = np.frombuffer(self._held, np.uint8)
+        else:
+            self._write_chunks(ceil_div(len(self._held), _CHUNK_BYTES))
+        self._file[self.part.dataset + OFFSETS_SUFFIX] = np.asarray(self._offsets)
+        return self.part
+
+
+def start_part(file: h5py.File, part: Part, size: tuple[int, int]) -> PartWriter:
+    """`size` is the fields' width and height."""
+    return _ChunkWriter(file, part, *size) if part.codec.is_hdf5_chunk else _ByteWriter(file, part)

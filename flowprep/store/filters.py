@@ -1,0 +1,45 @@
+"""Choosing stacks by the values of their options."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flowprep.limits import MAX_STRIDE, listed, positive_number, whole_number
+from flowprep.store.keys import FLOW, StackKey
+
+
+@dataclass(frozen=True)
+class StackFilter:
+    """A flow stack passes if it has one of the values of each option that is not empty."""
+
+    methods: tuple[str, ...] = ()
+    strides: tuple[int, ...] = ()
+    gammas: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+    flow: bool = False  # whether any flow passes
+    rgb: bool = False  # whether frames do
+
+    @classmethod
+    def of(cls, methods: Any, strides: Any, gammas: Any, scale: float | None, *, rgb: bool) -> "StackFilter":
+        """From options that are None, one value or several. With none of them, no flow passes."""
+        values = (
+            tuple(listed("methods", methods)),
+            tuple(whole_number("stride", stride, 1, MAX_STRIDE) for stride in listed("strides", strides)),
+            tuple(positive_number("gamma", gamma) for gamma in listed("gammas", gammas)),
+            tuple(positive_number("scale", each) for each in listed("scale", scale)),
+        )
+        return cls(*values, flow=any(values), rgb=bool(rgb))
+
+    def __contains__(self, stack: StackKey) -> bool:
+        if stack.kind is not FLOW:
+            return self.rgb
+        return (
+            self.flow
+            and (not self.methods or stack.method in self.methods)
+            and (not self.strides or stack.stride in self.strides)
+            and (not self.gammas or stack.gamma in self.gammas)
+            and (not self.scales or (stack.scale in self.scales and stack.gamma != 1))  # γ = 1 has no scale
+        )
+
+    def passing(self, stacks: Iterable[StackKey]) -> set[StackKey]:
+        return {stack for stack in stacks if stack in self}

@@ -1,0 +1,151 @@
+"""What a stack is: its kind, the key that names it, and how it is encoded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from flowprep.correction import DEFAULT_SCALE_PX, Correction
+from flowprep.store.codecs import FLOW_CODECS, FRAME_CODEC, Codec
+from flowprep.store.quantising import step_px
+
+
+class Encoding(NamedTuple):
+    codec: str
+    step_px: float
+    derived: bool = False  # corrected from stored flow, not from the solver's
+
+    @property
+    def fidelity(self) -> tuple[bool, bool, float]:
+        """Of two encodings of one stack, the one with the greater is closer to the solver's flow."""
+        return not self.derived, FLOW_CODECS[self.codec].is_lossless, -self.step_px
+
+
+class Kind(ABC):
+    """What the items of a stack are."""
+
+    name: str
+
+    @abstractmethod
+    def length(self, frames: int, stride: int) -> int:
+        """How many items a video of so many frames has; 0 if it is too short."""
+
+    @abstractmethod
+    def item_shape(self, height: int, width: int) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def codec(self, name: str) -> Codec:
+        """The codec for this kind of item, in a store or record that names the codec `name`."""
+
+    @abstractmethod
+    def step_px(self, precision: float, correction: Correction, width: int, height: int) -> float: ...
+
+
+class _Flow(Kind):
+    name = "flow"
+
+    def length(self, frames: int, stride: int) -> int:
+        return max(0, frames - abs(stride))
+
+    def item_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return (2, height, width)
+
+    def codec(self, name: str) -> Codec:
+        return FLOW_CODECS[name]
+
+    def step_px(self, precision: float, correction: Correction, width: int, height: int) -> float:
+        return step_px(precision, correction, width, height)
+
+
+class _Frames(Kind):
+    name = "frames"
+
+    def length(self, frames: int, stride: int) -> int:
+        return frames
+
+    def item_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return (height, width, 3)
+
+    def codec(self, name: str) -> Codec:
+        return FRAME_CODEC
+
+    def step_px(self, precision: float, correction: Correction, width: int, height: int) -> float:
+        return 0.0
+
+
+FLOW, FRAMES = _Flow(), _Frames()
+
+
+class StackKey(NamedTuple):
+    """Names one of a video's stacks. Make it with `of`, which gives equal corrections equal keys."""
+
+    method: str
+    stride: int
+    gamma: float = 1.0
+    scale: float = DEFAULT_SCALE_PX
+    remove_dominant: bool = False
+
+    @classmethod
+    def of(cls, method: str, stride: int, correction: Correction) -> "StackKey":
+        return cls(method, stride, correction.gamma, correction.scale, correction.remove_dominant)
+
+    @property
+    def kind(self) -> Kind:
+        return FLOW if self.stride else FRAMES
+
+    @property
+    def correction(self) -> Correction:
+        return Correction(self.gamma, self.scale, self.remove_dominant)
+
+    @property
+    def uncorrected(self) -> "StackKey":
+        return StackKey(self.method, self.stride)
+
+    def length(self, frames: int) -> int:
+        """Its number of fields or frames, in a video of so many frames."""
+        return self.kind.length(frames, self.stride)
+
+    def encoding(self, codec: str, precision: float, width: int, height: int) -> Encoding:
+        """How a run with this codec and precision stores it."""
+        return Encoding(self.kind.codec(codec).name, self.kind.step_px(precision, self.correction, width, height))
+
+    def __str__(self) -> str:
+        return describe_stacks([self])
+
+    def options(self) -> str:
+        """The options of `flowprep extract` that compute this stack."""
+        if self.kind is FRAMES:
+            return "--rgb"
+        # Nothing is left out, since an omitted option would take the store's value.
+        scale = f" --scale {self.scale:g}" if self.gamma != 1 else ""
+        dominant = "--remove-dominant" if self.remove_dominant else "--keep-dominant"
+        return f"--method {self.method} --stride {self.stride} --gamma {self.gamma:g}{scale} {dominant}"
+
+
+RGB_STACK = StackKey("rgb", 0)  # the one stack of kind FRAMES
+
+
+def flow_stacks(stacks: Iterable[StackKey]) -> set[StackKey]:
+    return {stack for stack in stacks if stack.kind is FLOW}
+
+
+def methods_of(stacks: Iterable[StackKey]) -> list[str]:
+    return sorted({stack.method for stack in flow_stacks(stacks)})
+
+
+def describe_stacks(stacks: Iterable[StackKey]) -> str:
+    """Such as "tvl1 stride 1,4, gamma 1,5; RGB frames"."""
+    stacks = set(stacks)
+    strides: dict[StackKey, list[int]] = {}  # by the rest of the key
+    for stack in sorted(flow_stacks(stacks)):
+        strides.setdefault(stack._replace(stride=1), []).append(stack.stride)
+    gammas: dict[tuple[str, str], list[float]] = {}  # by the text before and after them
+    for stack, its_strides in strides.items():
+        scale = f", scale {stack.scale:g}" if stack.scale != DEFAULT_SCALE_PX else ""
+        removed = ", dominant motion removed" if stack.remove_dominant else ""
+        gammas.setdefault((f"{stack.method} stride {_listed(its_strides)}", scale + removed), []).append(stack.gamma)
+    groups = [f"{before}, gamma {_listed(values)}{after}" for (before, after), values in gammas.items()]
+    return "; ".join([*groups, "RGB frames"] if RGB_STACK in stacks else groups)
+
+
+def _listed(numbers: Iterable[float]) -> str:
+    return ",".join(f"{number:g}" for number in sorted(numbers))

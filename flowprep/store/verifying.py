@@ -1,0 +1,79 @@
+"""Reading a whole store back."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from flowprep.devices.hardware import count_cores
+from flowprep.errors import DamagedStoreError
+from flowprep.store.compaction import OnProgress
+from flowprep.store.reader import Store
+from flowprep.store.receipts import read_receipt
+from flowprep.store.records import Entry
+from flowprep.store.shard import ShardGoneError, open_shard, read_checked, read_manifest
+from flowprep.store.writing import Say, open_for_writing, set_aside, settle
+
+
+@dataclass
+class Verified:
+    shards: int = 0
+    items: int = 0  # fields and frames read back
+    damaged: dict[str, str] = field(default_factory=dict)  # shard -> what is wrong
+    problems: list[str] = field(default_factory=list)  # what is lost, now that those are set aside
+
+
+def verify(path: Path, say: Say = lambda text: None, on_progress: OnProgress = lambda done, total: None) -> Verified:
+    """Read every file back, and move damaged shards to `damaged/`, so that `extract` computes their content again.
+
+    Raises DamagedStoreError for a side file that is damaged or missing, and for another store's shard.
+    """
+    store, result = Store(path), Verified()
+    _check_side_files(store)
+    shards = sorted([*store.index.shards, *store.index.damaged])
+
+    def check(shard: str) -> int:
+        try:
+            return _check_shard(path, shard)
+        except ShardGoneError:  # a compaction has replaced it, or it is found lost below
+            return 0
+        except DamagedStoreError as error:
+            result.damaged[shard] = str(error.__context__ or error)
+            return 0
+
+    pool = ThreadPoolExecutor(count_cores())
+    try:
+        for items in pool.map(check, shards):
+            result.shards, result.items = result.shards + 1, result.items + items
+            on_progress(result.shards, len(shards))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if result.damaged:
+        with open_for_writing(path, say):
+            settle(store)  # so that each has a receipt, by which it is missed
+            for shard in result.damaged:
+                set_aside(path, shard)
+    result.problems = Store(path).problems
+    return result
+
+
+def _check_side_files(store: Store) -> None:
+    """Opening the store has read the others."""
+    _ = store.annotations, store.folder_classes
+    for shard in store.index.expected:
+        with suppress(FileNotFoundError):  # it has just been retired
+            read_receipt(store.path, shard)
+
+
+def _check_shard(store: Path, shard: str) -> int:
+    entries = [Entry.from_json(entry, shard) for entry in read_manifest(store, shard).entries]
+    count = 0
+    with open_shard(store, shard) as file:
+        np.asarray(file["timestamps"]), np.asarray(file["source_frames"])
+        for part in (part for entry in entries for part in entry.parts):
+            if part.codec.is_hdf5_chunk and file[part.dataset].attrs["scale"] != part.encoding.step_px:
+                raise DamagedStoreError(f"{part.dataset} has the wrong scale")
+            count += sum(len(items) for _, items in read_checked(store, part, part.start))
+    return count
