@@ -26,7 +26,8 @@ store = flowprep.open_store(sys.argv[1])
 stack = store[store.videos[123456]].flow(stride=4)
 opened = time.perf_counter()
 stack[0]
-print(f"{opened - started:.2f} s for {len(store):,} videos; a first {stack.codec} field: {time.perf_counter() - opened:.2f} s")
+print(f"{opened - started:.2f} s for {len(store):,} videos")
+print(f"a process's first field, {stack.codec}: {time.perf_counter() - opened:.2f} s")
 """
 
 

@@ -59,7 +59,7 @@ def only(everything, keys=KEYS, stack=lambda stack: True):
 
 def stored_bytes(store, key, stack):
     part = Store(store).index.history(key).current.stacks[stack][0]
-    return read_encoded(store, part, [0])[0]
+    return bytes(read_encoded(store, part, [0])[0])
 
 
 def is_on_disk(data, store):

@@ -105,7 +105,7 @@ def test_verify_sets_damage_aside_and_extract_repairs_it(copy, made, store, dama
     opened = flowprep.open_store(copy)
     opened.index.save()
     stack = opened["golf/a.avi"].rgb() if damage == "frame" else opened["golf/a.avi"].flow()
-    ((_, part, item),) = stack._encoded([3])
+    ((part, ((_, item),)),) = stack._encoded([3])
     path = copy / "shards" / part.shard
     data = bytearray(path.read_bytes())
     data[data.index(item[:40]) + 30] ^= 4

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from flowprep.slicing import ceil_div
+from flowprep.store.codecs import Encoded
 from flowprep.store.records import Part
 from flowprep.store.shard import OFFSETS_SUFFIX
 
@@ -22,12 +23,12 @@ class PartWriter(ABC):
     def __init__(self, file: h5py.File, part: Part) -> None:
         self._file, self.part = file, part
 
-    def append(self, items: Sequence[bytes]) -> None:
+    def append(self, items: Sequence[Encoded]) -> None:
         self._write(items)
         self.part = self.part._replace(stop=self.part.stop + len(items))
 
     @abstractmethod
-    def _write(self, items: Sequence[bytes]) -> None: ...
+    def _write(self, items: Sequence[Encoded]) -> None: ...
 
     def finish(self) -> Part:
         return self.part
@@ -43,7 +44,7 @@ class _ChunkWriter(PartWriter):
         self._data = file.create_dataset(part.dataset, (0, *field), "<i2", **layout)
         self._data.attrs["scale"] = part.encoding.step_px
 
-    def _write(self, items: Sequence[bytes]) -> None:
+    def _write(self, items: Sequence[Encoded]) -> None:
         dataset, count = self._data.id, self.part.stop - self.part.start
         dataset.set_extent((count + len(items), *dataset.shape[1:]))
         for row, item in enumerate(items, count):
@@ -58,7 +59,7 @@ class _ByteWriter(PartWriter):
         self._offsets, self._held = array("q", [0]), bytearray()
         self._data: Any = None
 
-    def _write(self, items: Sequence[bytes]) -> None:
+    def _write(self, items: Sequence[Encoded]) -> None:
         for item in items:
             self._held += item
             self._offsets.append(self._offsets[-1] + len(item))

@@ -14,6 +14,7 @@ import numpy as np
 
 from flowprep.errors import DamagedStoreError, FlowprepError
 from flowprep.slicing import slices
+from flowprep.store.codecs import Encoded
 from flowprep.store.files import check_version, shaped
 from flowprep.store.marker import FORMAT_VERSION
 from flowprep.store.records import EntryJson, Facts, Part
@@ -119,7 +120,7 @@ def size_of_fields(store: Path, parts: Sequence[Part]) -> tuple[int, int]:
     return 0, 0
 
 
-def read_encoded(store: Path, part: Part, indices: Sequence[int]) -> list[bytes]:
+def read_encoded(store: Path, part: Part, indices: Sequence[int]) -> list[Encoded]:
     """The encoded items at `indices` of the stack, which lie in `part`. They are decompressed outside HDF5's lock."""
     rows = [index - part.start for index in indices]
     # Loaders call this for every clip, and h5py's File and Dataset objects would cost as much as decoding a field.
@@ -132,13 +133,13 @@ def read_encoded(store: Path, part: Part, indices: Sequence[int]) -> list[bytes]
         table = h5py.h5d.open(file, (part.dataset + OFFSETS_SUFFIX).encode())
         offsets = dict(enumerate(_read_range(table, first, last + 2, np.int64).tolist(), first))
         if last - first >= len(rows):  # they have gaps
-            return [_read_range(dataset, offsets[row], offsets[row + 1], np.uint8).tobytes() for row in rows]
+            return [_read_range(dataset, offsets[row], offsets[row + 1], np.uint8).data for row in rows]
         base = offsets[first]
-        data = _read_range(dataset, base, offsets[last + 1], np.uint8)
-        return [data[offsets[row] - base : offsets[row + 1] - base].tobytes() for row in rows]
+        data = _read_range(dataset, base, offsets[last + 1], np.uint8).data
+        return [data[offsets[row] - base : offsets[row + 1] - base] for row in rows]
 
 
-def read_checked(store: Path, part: Part, start: int) -> Iterator[tuple[int, list[bytes]]]:
+def read_checked(store: Path, part: Part, start: int) -> Iterator[tuple[int, list[Encoded]]]:
     """The encoded items of `part` from `start` on, a few at a time with the first one's index, checksums verified."""
     indices = range(start, part.stop)
     for some in slices(len(indices), _ITEMS_PER_READ):

@@ -1,7 +1,7 @@
 """Lazy stacks: only the fields or frames that are asked for are read and decompressed."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from flowprep.correction import Correction, correct
 from flowprep.slicing import slices
-from flowprep.store.codecs import FRAME_CODEC, WHOLE, Crop
+from flowprep.store.codecs import FRAME_CODEC, WHOLE, Crop, Encoded
 from flowprep.store.records import Facts, Part
 from flowprep.store.shard import read_encoded, reporting_damage
 
@@ -57,12 +57,15 @@ class Stack:
         """The items at `indices`, cut to `crop` (rows, columns), which is quicker than cutting them afterwards."""
         height, width = len(range(self.height)[crop[0]]), len(range(self.width)[crop[1]])
         out = np.empty((len(indices), *self.key.kind.item_shape(height, width)), self.dtype)
-        for position, part, data in self._encoded(indices) if out.size else ():
+        decode, step_px = self._parts[0].codec.decode, self._parts[0].encoding.step_px
+        for part, items in self._encoded(indices) if out.size else ():
             with reporting_damage(self._store, part.shard):
-                part.codec.decode(data, part.encoding.step_px, self.height, self.width, crop, out[position])
+                for position, data in items:
+                    decode(data, step_px, self.height, self.width, crop, out[position])
         return out
 
-    def _encoded(self, indices: Sequence[int]) -> Iterator[tuple[int, Part, bytes]]:
+    def _encoded(self, indices: Sequence[int]) -> Iterator[tuple[Part, Iterable[tuple[int, Encoded]]]]:
+        """A few items of one part at a time, each with its position among `indices`."""
         stops, positions = [part.stop for part in self._parts], dict[int, list[int]]()
         for position, index in enumerate(indices):
             if not 0 <= index < len(self):
@@ -72,7 +75,7 @@ class Stack:
             part = self._parts[number]
             for some in slices(len(wanted), _ITEMS_PER_READ):
                 items = read_encoded(self._store, part, [int(indices[position]) for position in wanted[some]])
-                yield from ((position, part, data) for position, data in zip(wanted[some], items))
+                yield part, zip(wanted[some], items)
 
 
 class FlowStack(Stack):
@@ -110,7 +113,8 @@ class FrameStack(Stack):
     def jpegs(self, indices: Sequence[int]) -> list[bytes]:
         """The stored JPEG files, without decoding them."""
         files = [b""] * len(indices)
-        for position, part, data in self._encoded(indices):
+        for part, items in self._encoded(indices):
             with reporting_damage(self._store, part.shard):
-                files[position] = FRAME_CODEC.jpeg_file(data)
+                for position, data in items:
+                    files[position] = FRAME_CODEC.jpeg_file(data)
         return files

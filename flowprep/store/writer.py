@@ -14,6 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from flowprep.store.codecs import Encoded
 from flowprep.store.datasets import PartWriter, start_part
 from flowprep.store.files import publish
 from flowprep.store.keys import Encoding, StackKey, methods_of
@@ -73,7 +74,9 @@ class ShardWriter:
         self._open.append(OpenEntry(entry, size))
         return self._open[-1]
 
-    def append(self, video: OpenEntry, stack: StackKey, encoding: Encoding, start: int, items: Sequence[bytes]) -> None:
+    def append(
+        self, video: OpenEntry, stack: StackKey, encoding: Encoding, start: int, items: Sequence[Encoded]
+    ) -> None:
         """Add encoded items, the first of which has the index `start`."""
         self._start_file()
         dataset = video.datasets.pop((stack, encoding, start), None)

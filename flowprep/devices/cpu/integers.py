@@ -1,13 +1,18 @@
-"""Integer instructions that Numba has no word for. Its cache does not notice edits to this file."""
+"""Integer instructions for the `packed` codec that Numba has no word for.
+
+Numba's cache does not notice edits to this file: delete `__pycache__` beside it after one.
+"""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-RUN = 16  # values that `add_up` takes at once
 _INT = ir.IntType(32)
+_FOUR = ir.VectorType(ir.IntType(16), 4)
+_BYTES = ir.VectorType(ir.IntType(8), 16)
 
 
 @intrinsic
@@ -24,23 +29,66 @@ def first_bit(_: Any, word: Any) -> Any:
 
 
 @intrinsic
-def add_up(_: Any, array: Any, offset: Any, before: Any) -> Any:
-    """Replace RUN int16 values by their running sum, begun at `before`, and return its end. Sums wrap around."""
-    vector = ir.VectorType(ir.IntType(16), RUN)
+def add_up_codes(_: Any, codes: Any, table: Any, escaped_sums: Any, taken: Any, small_sum: Any, out: Any) -> Any:
+    """Write the running sum of the residuals that `codes` stand for to `out`. Returns the new `taken` and `small_sum`.
+
+    A running sum is that of the escaped residuals plus that of the small ones, so a byte takes a shuffle and three
+    additions. Sums wrap around at 16 bits, and no bounds are checked.
+
+    Parameters
+    ----------
+    codes : uint8, four codes each
+    table : (256, 4, 4) int16. For each byte: the two bytes of `escaped_sums` that each code takes, from `taken` on;
+        the running sum of its small residuals; their total, four times; and its number of escapes
+    escaped_sums : int16, the sums of the first 0, 1, 2, ... escaped residuals, and then seven to spare
+    taken, small_sum : the escapes and the sum of the small residuals before `codes`
+    out : int16, four values for each byte
+    """
+    result = types.Tuple((types.intp, types.int16))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def pick(source: Any, lanes: list[int]) -> Any:
-            """Lane RUN is 0."""
-            return builder.shuffle_vector(source, vector(None), ir.VectorType(_INT, RUN)(lanes))
+        codes, table, escaped_sums, out = (
+            context.make_array(signature.args[n])(context, builder, args[n]) for n in (0, 1, 2, 5)
+        )
+        index = args[3].type
 
-        data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
-        sums = builder.load(address, align=2)
-        for half in (1, 2, 4, 8):  # the upper half of each group of lanes takes on the sum of its lower half
-            lower_ends = [lane // half * half - 1 if lane & half else RUN for lane in range(RUN)]
-            sums = builder.add(sums, pick(sums, lower_ends))
-        start = pick(builder.insert_element(vector(None), args[2], _INT(0)), [0] * RUN)
-        builder.store(builder.add(sums, start), address, align=2)
-        return builder.add(args[2], builder.extract_element(sums, _INT(RUN - 1)))
+        def at(array: Any, offset: Any, kind: Any) -> Any:
+            return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())
 
-    return types.int16(array, types.intp, types.int16), generate
+        def lanes(vector: Any, numbers: list[int]) -> Any:
+            return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, len(numbers))(numbers))
+
+        taken = cgutils.alloca_once_value(builder, args[3])
+        small_sum = cgutils.alloca_once_value(
+            builder, lanes(builder.insert_element(_FOUR(None), args[4], _INT(0)), [0] * 4)
+        )
+        with cgutils.for_range(builder, codes.nitems) as loop:
+            byte = builder.zext(builder.load(builder.gep(codes.data, [loop.index])), index)
+            rows = [builder.add(builder.mul(byte, index(16)), index(4 * row)) for row in range(4)]
+            choices = builder.load(at(table, rows[0], _BYTES), align=2)  # only its first half counts
+            own_sums, own_total = (builder.load(at(table, row, _FOUR), align=2) for row in rows[1:3])
+            escapes = builder.zext(builder.load(builder.gep(table.data, [rows[3]])), index)
+            offered = builder.load(at(escaped_sums, builder.load(taken), _BYTES), align=2)
+            escaped = builder.bitcast(lanes(_picked_bytes(context, builder, offered, choices), list(range(8))), _FOUR)
+            sums = builder.add(builder.add(escaped, own_sums), builder.load(small_sum))
+            builder.store(sums, at(out, builder.mul(loop.index, index(4)), _FOUR), align=2)
+            builder.store(builder.add(builder.load(small_sum), own_total), small_sum)
+            builder.store(builder.add(builder.load(taken), escapes), taken)
+        last = builder.extract_element(builder.load(small_sum), _INT(0))
+        return context.make_tuple(builder, result, [builder.load(taken), last])
+
+    return result(codes, table, escaped_sums, types.intp, types.int16, out), generate
+
+
+def _picked_bytes(context: Any, builder: Any, offered: Any, choices: Any) -> Any:
+    """For each of the first 8 `choices`, that byte of `offered`."""
+    _, _, features = context.codegen().magic_tuple()
+    if "+ssse3" in features.split(","):  # LLVM does not find this one instruction by itself
+        shape = ir.FunctionType(_BYTES, [_BYTES, _BYTES])
+        shuffle = cgutils.get_or_insert_function(builder.module, shape, "llvm.x86.ssse3.pshuf.b.128")
+        return builder.call(shuffle, [offered, choices])
+    picked = _BYTES(None)
+    for lane in map(_INT, range(8)):
+        byte = builder.extract_element(offered, builder.extract_element(choices, lane))
+        picked = builder.insert_element(picked, byte, lane)
+    return picked

@@ -5,7 +5,7 @@ Indices into the streams are unsigned, which spares Numba its test for negative 
 
 import numpy as np
 
-from flowprep.devices.cpu.integers import RUN, add_up, count_bits, first_bit
+from flowprep.devices.cpu.integers import add_up_codes, count_bits, first_bit
 from flowprep.devices.cpu.jit import inline, jit
 
 _ESCAPE = 3  # the 2-bit code of a residual that is spelled out among the escapes
@@ -13,9 +13,20 @@ _HUGE = 255  # the escape of a residual that takes two more bytes
 _CODES_PER_WORD = 32
 _LOW_BITS = np.uint64(0x5555555555555555)  # of each code in a word
 
-# For each byte of codes, its four residuals as one word of int16. Escapes are filled in afterwards.
-_CODES_OF_BYTE = np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3
-_RESIDUALS_OF_BYTE = np.array([0, -1, 1, 0], np.int16)[_CODES_OF_BYTE].view(np.uint64).ravel()
+_BLOCK_ROWS = 16  # decoded at once. They stay in the processor's first cache, and begin on a byte of codes
+
+
+def _byte_table() -> np.ndarray:
+    """The table of `add_up_codes`."""
+    codes = np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3
+    escapes = (codes == _ESCAPE).cumsum(axis=1)
+    small_sums = np.array([0, -1, 1, 0])[codes].cumsum(axis=1)
+    byte_pairs = 2 * escapes + ((2 * escapes + 1) << 8)
+    last = [3] * 4
+    return np.stack([byte_pairs, small_sums, small_sums[:, last], escapes[:, last]], axis=1).astype(np.int16, order="C")
+
+
+_BYTE_TABLE = _byte_table()
 
 
 @inline
@@ -107,52 +118,66 @@ def join(
     `size` is the field's (height, width), and `corner` the window's (top, left).
     """
     (height, width), (top, left) = size, corner
-    words = np.zeros((2 * height * width + _CODES_PER_WORD - 1) // _CODES_PER_WORD, np.uint64)
-    all_codes = words.view(np.uint8)
-    for i in range(len(codes)):
-        all_codes[i] = codes[i]
-    fours = np.empty(len(all_codes), np.uint64)
-    for i in range(len(all_codes)):
-        fours[i] = _RESIDUALS_OF_BYTE[all_codes[i]]
-    changes = fours.view(np.int16)
-    if not _fill_in_escapes(words, escapes, changes):
+    count = _count_escapes(codes)
+    escaped_sums = np.empty(count + 8, np.int16)
+    if not _add_up_escapes(escapes, count, escaped_sums):
         return False
-    total = np.int16(0)
-    for start in range(0, len(changes), RUN):
-        total = add_up(changes, start, total)
-
-    for component in range(2):
-        values = np.zeros(out.shape[2], np.int16)
-        for y in range(top + out.shape[1]):
-            row = changes[(component * height + y) * width + left :]
+    changes = np.zeros(_BLOCK_ROWS * width, np.int16)  # from the row above
+    values = np.zeros(out.shape[2], np.int16)
+    taken, small_sum = 0, np.int16(0)
+    for row_number in range(height + top + out.shape[1]):
+        row_in_block = row_number % _BLOCK_ROWS
+        if row_in_block == 0:
+            block = codes[row_number * width // 4 :][: len(changes) // 4]
+            taken, small_sum = add_up_codes(block, _BYTE_TABLE, escaped_sums, taken, small_sum, changes)
+        if row_number == height:
+            values[:] = 0
+        component = int(row_number >= height)
+        y, row = row_number - component * height - top, changes[row_in_block * width + left :]
+        if 0 <= y < out.shape[1]:
+            out_row = out[component, y]
             for x in range(len(values)):
                 values[x] += row[x]
-            if y >= top:
-                out_row = out[component, y - top]
-                for x in range(len(values)):
-                    out_row[x] = np.float32(values[x]) * step
+                out_row[x] = np.float32(values[x]) * step
+        else:
+            for x in range(len(values)):
+                values[x] += row[x]
     return True
 
 
 @jit
-def _fill_in_escapes(words: np.ndarray, escapes: np.ndarray, residuals: np.ndarray) -> bool:
+def _count_escapes(codes: np.ndarray) -> int:
+    in_words = len(codes) // 8 * 8
     count = 0
-    for word in words:
+    for word in codes[:in_words].view(np.uint64):
         count += count_bits(_escape_bits(word))
+    for byte in codes[in_words:]:
+        count += count_bits(_escape_bits(np.uint64(byte)))
+    return count
+
+
+@jit
+def _add_up_escapes(escapes: np.ndarray, count: int, sums: np.ndarray) -> bool:
+    """Write the sums of the first 0 to `count` residuals that `escapes` spell out. False unless there are so many."""
     if count > len(escapes):
         return False
-    taken, next_huge = 0, count
-    for word_number, word in enumerate(words):
-        bits = _escape_bits(word)
-        while bits:
-            excess = np.int64(escapes[np.uint64(taken)])
-            taken += 1
-            if excess == _HUGE:
-                if next_huge + 2 > len(escapes):
-                    return False
-                excess = np.int64(escapes[next_huge] | escapes[next_huge + 1] << 8)
-                next_huge += 2
-            zigzag = excess + _ESCAPE
-            residuals[_first_place(word_number, bits)] = (zigzag >> 1) ^ -(zigzag & 1)
-            bits = _without_first(bits)
+    residuals = sums[1:]
+    for i in range(count):
+        residuals[i] = _residual(escapes[i])
+    total, next_huge = 0, count
+    sums[0] = 0
+    for i in range(count):
+        if escapes[i] == _HUGE:
+            if next_huge + 2 > len(escapes):
+                return False
+            residuals[i] = _residual(escapes[next_huge] | escapes[next_huge + 1] << 8)
+            next_huge += 2
+        total += residuals[i]
+        residuals[i] = total
     return next_huge == len(escapes)
+
+
+@inline
+def _residual(excess: int) -> np.int16:
+    zigzag = np.int32(excess) + _ESCAPE
+    return np.int16((zigzag >> 1) ^ -(zigzag & 1))

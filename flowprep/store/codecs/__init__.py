@@ -1,12 +1,22 @@
 """How one field or frame becomes bytes, and back. Everything here releases the GIL for its heavy part."""
 
 from flowprep.errors import FlowprepError
-from flowprep.store.codecs.base import WHOLE, Codec, Crop, FlowCodec
+from flowprep.store.codecs.base import WHOLE, Codec, Crop, Encoded, FlowCodec
 from flowprep.store.codecs.exact import Exact
 from flowprep.store.codecs.jpeg import JpegFlow, JpegFrames
 from flowprep.store.codecs.packed import Packed
 
-__all__ = ["DEFAULT_CODEC", "FLOW_CODECS", "FRAME_CODEC", "WHOLE", "Codec", "Crop", "FlowCodec", "flow_codec"]
+__all__ = [
+    "DEFAULT_CODEC",
+    "FLOW_CODECS",
+    "FRAME_CODEC",
+    "WHOLE",
+    "Codec",
+    "Crop",
+    "Encoded",
+    "FlowCodec",
+    "flow_codec",
+]
 
 FLOW_CODECS: dict[str, FlowCodec] = {codec.name: codec for codec in (Packed(), Exact(), JpegFlow())}
 DEFAULT_CODEC = Packed.name

@@ -10,6 +10,7 @@ from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
 
+Encoded = bytes | memoryview  # one item
 Crop = tuple[slice, slice]  # rows, columns
 WHOLE: Crop = (slice(None), slice(None))
 
@@ -25,11 +26,11 @@ class Codec(ABC):
     def encode(self, item: np.ndarray) -> bytes: ...
 
     @abstractmethod
-    def decode(self, data: bytes, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         """Write the cropped item to `out`, a C-ordered array. Raises DamagedStoreError."""
 
     @abstractmethod
-    def check(self, data: bytes) -> None:
+    def check(self, data: Encoded) -> None:
         """Raise DamagedStoreError unless an encoded item matches its checksum."""
 
     @abstractmethod
@@ -57,7 +58,7 @@ def finished_stream(row: np.ndarray) -> bytes:
     return row[4 : 4 + length].tobytes()
 
 
-def inflate(data: bytes | memoryview) -> bytes:
+def inflate(data: Encoded) -> bytes:
     """A zlib stream's content, whose size need not be known."""
     try:
         return isal_zlib.decompress(data, bufsize=4 * len(data) + 1024)

@@ -10,7 +10,7 @@ from isal import isal_zlib
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
-from flowprep.store.codecs.base import Crop, FlowCodec, finished_stream, inflate
+from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, finished_stream, inflate
 
 
 class Exact(FlowCodec):
@@ -32,7 +32,7 @@ class Exact(FlowCodec):
     def encode(self, item: np.ndarray) -> bytes:
         return finished_stream(item) if item.ndim == 1 else isal_zlib.compress(item.data, 1)
 
-    def decode(self, data: bytes, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         try:
             raw = deflate.zlib_decompress(data, 4 * height * width)  # libdeflate reads these faster than ISA-L does
         except deflate.DeflateError as error:
@@ -43,7 +43,7 @@ class Exact(FlowCodec):
         for low, high, component in zip(*planes[:, :, *crop], out):
             _join_bytes(low, high, step_px, component)
 
-    def check(self, data: bytes) -> None:
+    def check(self, data: Encoded) -> None:
         inflate(data)
 
     def bytes_per_pixel(self, detail: float) -> float:

@@ -8,7 +8,7 @@ from isal import isal_zlib
 
 from flowprep.errors import DamagedStoreError
 from flowprep.slicing import ceil_div
-from flowprep.store.codecs.base import Codec, Crop, FlowCodec
+from flowprep.store.codecs.base import Codec, Crop, Encoded, FlowCodec
 
 _FLOW_QUALITY, _RGB_QUALITY = 90, 95
 _BLOCK_PX = 8
@@ -19,7 +19,7 @@ class _SealedJpeg(Codec):
     name = "jpeg"
     is_lossless = False
 
-    def check(self, data: bytes) -> None:
+    def check(self, data: Encoded) -> None:
         _unsealed(data)
 
 
@@ -38,7 +38,7 @@ class JpegFlow(_SealedJpeg, FlowCodec):
             ranges += [low, level]
         return _sealed(_RANGES.pack(*ranges) + _to_jpeg(image.reshape(-1, width), _FLOW_QUALITY))
 
-    def decode(self, data: bytes, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         payload = _unsealed(data)
         ranges = _RANGES.unpack_from(payload)
         image = _from_jpeg(payload[_RANGES.size :], cv2.IMREAD_GRAYSCALE).reshape(2, -1, width)
@@ -56,10 +56,10 @@ class JpegFrames(_SealedJpeg):
     def encode(self, item: np.ndarray) -> bytes:
         return _sealed(_to_jpeg(cv2.cvtColor(item, cv2.COLOR_RGB2BGR), _RGB_QUALITY))
 
-    def decode(self, data: bytes, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         cv2.cvtColor(_from_jpeg(_unsealed(data), cv2.IMREAD_COLOR)[crop], cv2.COLOR_BGR2RGB, dst=out)
 
-    def jpeg_file(self, data: bytes) -> bytes:
+    def jpeg_file(self, data: Encoded) -> bytes:
         """The JPEG file inside an encoded frame."""
         return bytes(_unsealed(data))
 
@@ -90,7 +90,7 @@ def _sealed(payload: bytes) -> bytes:
     return isal_zlib.crc32(payload).to_bytes(4, "little") + payload
 
 
-def _unsealed(data: bytes) -> memoryview:
+def _unsealed(data: Encoded) -> memoryview:
     payload = memoryview(data)[4:]
     if not payload or isal_zlib.crc32(payload) != int.from_bytes(data[:4], "little"):
         raise DamagedStoreError("a JPEG does not match its checksum")

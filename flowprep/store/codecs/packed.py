@@ -10,7 +10,7 @@ from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
 from flowprep.slicing import ceil_div
-from flowprep.store.codecs.base import Crop, FlowCodec, finished_stream, inflate
+from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, finished_stream, inflate
 
 _CODES_PER_BYTE = 4
 _GROUP = 32  # values a GPU thread, as in the kernels
@@ -37,7 +37,7 @@ class Packed(FlowCodec):
             codes, escapes = (isal_zlib.compress(stream.data, 1, _WINDOW_BITS) for stream in split(item))
         return len(codes).to_bytes(4, "little") + codes + escapes
 
-    def decode(self, data: bytes, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         from flowprep.devices.cpu.packed import join
 
         rows, columns = range(height)[crop[0]], range(width)[crop[1]]
@@ -51,7 +51,7 @@ class Packed(FlowCodec):
         if not is_window:
             out[:] = window[:, *crop]
 
-    def check(self, data: bytes) -> None:
+    def check(self, data: Encoded) -> None:
         _streams(data)
 
     def bytes_per_pixel(self, detail: float) -> float:
@@ -74,7 +74,7 @@ def compress_on_device(device: Device, planes: Array) -> Array:
     return device.deflate(streams, sizes.ravel(), row_bytes=0).reshape(count, -1)
 
 
-def _streams(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+def _streams(data: Encoded) -> tuple[np.ndarray, np.ndarray]:
     """An item's codes and escapes."""
     boundary, item = 4 + int.from_bytes(data[:4], "little"), memoryview(data)
     return np.frombuffer(inflate(item[4:boundary]), np.uint8), np.frombuffer(inflate(item[boundary:]), np.uint8)
