@@ -59,7 +59,8 @@ def kinetics_sized(setup: Setup) -> None:
     print(f"a rerun with nothing to do: {rerun.seconds:.1f} s; {rerun.output.splitlines()[-1]}")
     print(f"info: {timed_command('info', store).seconds:.1f} s")
     print(f"ls --csv: {timed_command('ls', store, '--csv').seconds:.1f} s")
-    new = shutil.copy(clip, videos / "class0/new.mp4")
+    new = videos / "class0/new.mp4"
+    write_video(new, list(generated_frames("jump", 47, (16, 16))))
     print(f"adding one video: {timed_command('extract', new, '--root', videos, '-o', store).seconds:.1f} s")
     print(f"removing it: {timed_command('remove', store, 'class0/new.mp4', '--yes').seconds:.1f} s")
 

@@ -5,6 +5,7 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ class Store:
     def videos(self) -> list[str]:
         """The keys of the stored videos, sorted: paths relative to the input folder, such as "golf/a.avi"."""
         hidden = {key for key in self._doubtful_keys if key not in self}
-        return sorted(key for key in self.index.places if key not in hidden)
+        return sorted(filterfalse(hidden.__contains__, self.index.places))
 
     @cached_property
     def failures(self) -> list[Failure]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from flowprep.errors import FlowprepError
 from flowprep.store.classes import add_classes
 from flowprep.store.files import reporting_full_disk
-from flowprep.store.index import INDEX_FILE
 from flowprep.store.marker import FORMAT_VERSION, output_marker, read_marker, write_marker
 from flowprep.store.reader import Store
 from flowprep.store.receipts import RECEIPTS, retire, write_receipt
@@ -55,7 +54,6 @@ def _upgrade(store: Store, say: Say) -> None:
     (path / RECEIPTS).mkdir(exist_ok=True)
     for shard, entries in index.entries_by_shard(index.shards):
         write_receipt(path, shard, entries)
-    (path / INDEX_FILE).unlink(missing_ok=True)
     names = sorted([*index.shards, *index.damaged])  # they are random
     write_marker(path, hashlib.sha256(repr(names).encode()).hexdigest()[:32], replace=True)
     say(f"{path} is raised from format 1 to format {FORMAT_VERSION}, which flowprep 0.1.0 does not open")

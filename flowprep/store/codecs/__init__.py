@@ -1,4 +1,7 @@
-"""How one field or frame becomes bytes, and back. Everything here releases the GIL for its heavy part."""
+"""How one field or frame becomes bytes, and back. Everything here releases the GIL for its heavy part.
+
+Codecs import Numba and OpenCV on first use, so that opening a store loads neither.
+"""
 
 from flowprep.errors import FlowprepError
 from flowprep.store.codecs.base import WHOLE, Codec, Crop, Encoded, FlowCodec

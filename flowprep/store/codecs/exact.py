@@ -2,7 +2,6 @@
 
 import math
 
-import cv2
 import deflate
 import numpy as np
 from isal import isal_zlib
@@ -52,6 +51,8 @@ class Exact(FlowCodec):
 
 def _join_bytes(low: np.ndarray, high: np.ndarray, step: float, out: np.ndarray) -> None:
     """The float32 product of `step` and the int16 values with these bytes, in one pass if `step` is a power of two."""
+    import cv2
+
     fraction, exponent = math.frexp(step)
     unit = math.ldexp(1, exponent - 1)
     centred = (low ^ np.uint8(128)).view(np.int8)  # low - 128: OpenCV wants both planes signed

@@ -1,7 +1,4 @@
-"""The `packed` codec: the same int16 values as `exact` in half the bytes. docs/format.md has the layout.
-
-The host's kernels are imported on first use, since Numba takes longer to load than a store does to open.
-"""
+"""The `packed` codec: the same int16 values as `exact` in half the bytes. docs/format.md has the layout."""
 
 import numpy as np
 from isal import isal_zlib

@@ -1,0 +1,63 @@
+"""Fields and frames as JPEG files, through OpenCV."""
+
+import struct
+
+import cv2
+import numpy as np
+
+from flowprep.errors import DamagedStoreError
+from flowprep.slicing import ceil_div
+from flowprep.store.codecs.base import Crop
+
+_FLOW_QUALITY, _RGB_QUALITY = 90, 95
+_BLOCK_PX = 8
+_RANGES = struct.Struct("<4f")  # per component, in steps: the value of grey level 0, and the size of a level
+
+
+def encode_field(planes: np.ndarray) -> bytes:
+    steps = _unshuffle(planes[0], planes[1])
+    _, height, width = steps.shape
+    # v starts on a JPEG block of its own, so that the components do not bleed into each other.
+    image, ranges = np.empty((2, ceil_div(height, _BLOCK_PX) * _BLOCK_PX, width), np.uint8), []
+    for component, levels in zip(steps, image):
+        low, high = cv2.minMaxLoc(component)[:2]
+        level = max(1.0, (high - low) / 255)
+        low = level * round(low / level)  # still pixels then lie on a level, and stay still
+        cv2.addWeighted(component, 1 / level, component, 0, -low / level, dst=levels[:height], dtype=cv2.CV_8U)
+        levels[height:] = levels[height - 1]
+        ranges += [low, level]
+    return _RANGES.pack(*ranges) + _to_jpeg(image.reshape(-1, width), _FLOW_QUALITY)
+
+
+def decode_field(payload: memoryview, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
+    ranges = _RANGES.unpack_from(payload)
+    image = _from_jpeg(payload[_RANGES.size :], cv2.IMREAD_GRAYSCALE).reshape(2, -1, width)
+    for levels, low, level, component in zip(image, ranges[::2], ranges[1::2], out):
+        cropped = levels[:height][crop]
+        cv2.addWeighted(cropped, level * step_px, cropped, 0, low * step_px, dst=component, dtype=cv2.CV_32F)
+
+
+def encode_frame(rgb: np.ndarray) -> bytes:
+    return _to_jpeg(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), _RGB_QUALITY)
+
+
+def decode_frame(payload: memoryview, crop: Crop, out: np.ndarray) -> None:
+    cv2.cvtColor(_from_jpeg(payload, cv2.IMREAD_COLOR)[crop], cv2.COLOR_BGR2RGB, dst=out)
+
+
+def _unshuffle(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    steps = np.empty((*low.shape, 2), np.uint8)
+    for component in range(2):
+        cv2.merge([low[component], high[component]], dst=steps[component])
+    return steps.view("<i2")[..., 0]
+
+
+def _to_jpeg(image: np.ndarray, quality: int) -> bytes:
+    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+
+
+def _from_jpeg(data: memoryview, flags: int) -> np.ndarray:
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if image is None:
+        raise DamagedStoreError("a JPEG does not decode")
+    return image
