@@ -16,6 +16,7 @@ MAX_FPS = 1000
 MAX_FRAMES = 10_000_000
 MAX_STACKS = 1000  # per video and run: methods × strides × γ values
 MAX_LIST_BYTES = 1 << 30
+MAX_INFLATED_BYTES = 32 << 30  # a compressed video in a .zip
 
 
 def check_flow_size(width: int, height: int) -> None:

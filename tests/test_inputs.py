@@ -67,7 +67,7 @@ def test_a_list_elsewhere(tree, tmp_path_factory, monkeypatch):
 
 
 def test_frames_count_beside_a_preview_and_thumbnails_do_not(tree):
-    for number in range(3):
+    for number in range(10):
         (tree / f"cat/{number}.jpg").touch()
     assert {"cat", "cat/0.mp4"} <= set(keys(tree)) and "dog" not in keys(tree)
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from flowprep.errors import VideoError
 from flowprep.video.decode import Decoded, decode, read_video
 from flowprep.video.encode import write_video
-from flowprep.video.folder import in_order
 from flowprep.video.geometry import GREY, RGB, Geometry, View
-from flowprep.video.timing import resample, with_times
+from flowprep.video.sequences import in_order
+from flowprep.video.timing import Pace, resample, with_times
 from tests.support import panning, texture, write_lossless
 
 FRAMES = panning(30, 48, 64, dx=2, channels=3)
@@ -119,7 +119,7 @@ def test_size_change_is_scaled_and_noted(tmp_path):
     (tmp_path / "a.ts").write_bytes((tmp_path / "1.ts").read_bytes() + (tmp_path / "2.ts").read_bytes())
     frames, found = decoded(tmp_path / "a.ts")
     assert_shows(frames, grey(FRAMES[:20]))
-    assert found.notes == ["the size changes from 64x48 to 128x96 at frame 10; scaled to the first size"]
+    assert found.notes == ["size change: from 64x48 to 128x96 at frame 10; scaled to the first size"]
     assert (np.diff(found.timestamps) > 0).all()
 
 
@@ -199,10 +199,6 @@ def test_frame_folder_faults(tmp_path):
     halve(tmp_path / "img_2.jpg")
     with pytest.raises(VideoError, match=r"img_2\.jpg is not a readable image"):
         decoded(tmp_path)
-    for number in (1, 2):
-        cv2.imwrite(str(tmp_path / f"flow_x_{number}.jpg"), texture(64, 64))
-    with pytest.raises(VideoError, match="mixes image sequences"):
-        decoded(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -229,13 +225,13 @@ def test_hd_frames_are_shrunk_to_nearly_the_same_grey(tmp_path):
 
 @given(st.lists(st.none() | st.floats(-5, 1e5), min_size=1, max_size=40))
 def test_any_stamps_give_increasing_times_and_keep_the_order(stamps):
-    order, times = zip(*with_times(enumerate(stamps), 25))
+    order, times = zip(*with_times(enumerate(stamps), Pace(25)))
     assert list(order) == list(range(len(stamps))) and times[0] == 0 and (np.diff(times) > 0).all()
 
 
 @given(count=st.integers(1, 80), source_fps=st.sampled_from([10, 24, 25, 29.97]), fps=st.sampled_from([5, 25, 60]))
 def test_resampling_takes_the_nearest_frame_and_keeps_the_duration(count, source_fps, fps):
-    chosen = np.array([n for _, n in resample(((None, i / source_fps) for i in range(count)), source_fps, fps)])
+    chosen = np.array([n for _, n in resample(((None, i / source_fps) for i in range(count)), Pace(source_fps), fps)])
     ideal = np.minimum(np.arange(len(chosen)) * source_fps / fps, count - 1)
     assert np.abs(chosen - ideal).max() <= 0.5 + 1e-4 and abs(len(chosen) - count * fps / source_fps) <= 1
 

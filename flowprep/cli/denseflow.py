@@ -43,6 +43,7 @@ class _DenseflowCommand(click.Command):
 @click.option("-st", "--saveType", "save_type", default="jpg", metavar="jpg|png|h5", show_default=True)
 @click.option("-f", "--force", is_flag=True, help="Ignore done markers.")
 @click.option("-v", "--verbose", is_flag=True, help="Show progress.")
+@shared.frame_pattern_option
 @shared.device_option
 @shared.gpus_option
 def command(

@@ -29,6 +29,7 @@ from flowprep.cli import options as shared
 @click.option("--dataset", metavar="NAME", help="hmdb51, ucf101, kinetics, charades, kth, yup, mpii or csv.")
 @click.option("--annotations", metavar="PATH", help="Its labels and splits. With no INPUT, only these are updated.")
 @click.option("--root", metavar="DIR", help="What keys are relative to.  [default: the input or list's folder]")
+@shared.frame_pattern_option
 @click.option("--part", type=shared.PART, help="One share of the videos; I runs from 0 to N-1, or from 1 to N.")
 @click.option("--retry-failed", is_flag=True, help="Try undecodable videos again even if they have not changed.")
 @click.option("--recompute-unverified", is_flag=True, help="Compute anew the videos that are reported as unverified.")
@@ -47,17 +48,18 @@ from flowprep.cli import options as shared
 def command(inputs: tuple[str, ...], store: str, overrides: tuple[tuple[str, Any], ...], **options: Any) -> int:
     """Compute optical flow for videos, into a store.
 
-    INPUT is a video, a folder of videos, a folder of frames, or a .txt list of those. Run it again to resume or to
-    add videos, strides, gammas, methods or frames; options that you leave out then take the store's values.
+    INPUT is a video, a folder, .tar or .zip of videos, a folder of frames, or a .txt list of those. Run it again to
+    resume or to add videos, strides, gammas, methods or frames; options that you leave out take the store's values.
     """
     from flowprep.cli.progress import ProgressBar
-    from flowprep.cli.text import echo_report
+    from flowprep.cli.text import echo_passed_over, echo_report
     from flowprep.pipeline.extraction import extract
 
     with ProgressBar() as bar:
         report = extract(inputs, store, overrides=dict(overrides), observer=bar, **options)
     if options["dry_run"]:
         click.echo(report.describe_estimate())
+        echo_passed_over(report)
         return 0
     echo_report(report)
     return 1 if report.failures else 0

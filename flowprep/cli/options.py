@@ -67,6 +67,9 @@ device_option = click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto", show_default=True
 )
 gpus_option = click.option("--gpus", type=INTEGERS, help="Which of the visible GPUs to use, from 0.  [default: all]")
+frame_pattern_option = click.option(
+    "--frame-pattern", metavar="GLOB", help="Which images of a frame folder are its frames, such as 'left_*.png'."
+)
 scale_option = click.option(
     "--scale", type=NUMBER, help="Motion of this many px or more is not corrected.  [default: the store's, or 20]"
 )

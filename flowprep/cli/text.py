@@ -56,6 +56,13 @@ def echo_some(lines: Sequence[str], more: str = "", *, err: bool = False) -> Non
         click.echo(f"... and {len(lines) - _MOST_LINES:,} more{more}", err=err)
 
 
+def echo_passed_over(report: "Report") -> None:
+    from flowprep.video.search import describe_passed_over
+
+    if report.passed_over:
+        click.echo(printable(f"Passed over: {describe_passed_over(report.passed_over)}"))
+
+
 def echo_report(report: "Report", recompute_option: str = "--recompute-unverified") -> None:
     echo_some([f"Moved: {old} to {new}" for old, new in report.moved.items()])
     echo_some([f"Not stored again: {key} is the same file as {kept}" for key, kept in report.duplicates.items()])
@@ -64,6 +71,9 @@ def echo_report(report: "Report", recompute_option: str = "--recompute-unverifie
         why = "were touched since flowprep 0.1.0 read them, which checked only a sample of their bytes"
         click.echo(printable(f"Unverified: {which} {why}. Their flow is kept; {recompute_option} computes it again"))
     echo_some([f"Note: {note}" for note in report.notes])
+    if report.noted:
+        click.echo("Noted: " + "; ".join(f"{kind} ({counted(count, 'video')})" for kind, count in report.noted.items()))
+    echo_passed_over(report)
     for stride, count in report.dropped_strides.items():
         click.echo(f"Stride {stride} dropped for {counted(count, 'video')} too short for it")
     failures = [f"Failed: {failure.key}: {failure.reason}" for failure in report.failures]

@@ -32,7 +32,8 @@ class Resizing(Geometry):
         if self.new_short and (self.new_width or self.new_height):
             raise FlowprepError("-ns cannot be combined with -nw or -nh; give one or the other")
 
-    def output_size(self, width: int, height: int) -> tuple[int, int]:
+    def output_size(self, width: int, height: int, pixel_aspect: float = 1.0) -> tuple[int, int]:
+        """denseflow takes all pixels to be square."""
         new_width, new_height = self.new_width, self.new_height
         if 0 < self.new_short < min(width, height):
             new_width, new_height = (self.new_short, 0) if width < height else (0, self.new_short)

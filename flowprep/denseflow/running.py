@@ -31,6 +31,7 @@ def denseflow(
     *,
     class_folder: bool = False,
     force: bool = False,
+    frame_pattern: str | None = None,
     device: str = "auto",
     gpus: Sequence[int] | None = None,
     observer: Observer | None = None,
@@ -40,6 +41,8 @@ def denseflow(
     where = Where(device, gpus) if options.step else Where("cpu")
     is_list = suffix_of(given) == ".txt" and os.path.isfile(given)
     sources = _listed(given, class_folder) if is_list else [_source(given, False, "")]
+    if frame_pattern:
+        sources = [each._replace(frame_pattern=frame_pattern) if os.path.isdir(each.path) else each for each in sources]
     if folder.exists() and not folder.is_dir():
         raise FlowprepError(f"the output {folder} is a file; give -o a folder")
     for source in sources:

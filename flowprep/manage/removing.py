@@ -16,6 +16,7 @@ from flowprep.store.keys import describe_stacks
 from flowprep.store.removals import Tombstone
 from flowprep.store.selection import Patterns, keys_like, matching_keys
 from flowprep.store.writing import Say, open_for_writing
+from flowprep.video.sources import is_gone
 
 
 @dataclass
@@ -108,7 +109,7 @@ def _gone_keys(store: Store, chosen: set[str]) -> set[str]:
     gone: dict[str, History] = {}
     inhabited: set[str] = set()
     for history in store.index.histories():
-        present = [entry for entry in history.entries if _exists(entry.path)]
+        present = [entry for entry in history.entries if not is_gone(entry.path)]
         inhabited.update(entry.input_folder for entry in present)
         if not present and history.newest.key in chosen:
             gone[history.newest.key] = history
@@ -121,15 +122,6 @@ def _gone_keys(store: Store, chosen: set[str]) -> set[str]:
                 "now, or name the videos without --missing"
             )
     return set(gone)
-
-
-def _exists(path: str) -> bool:
-    """Unlike `os.path.exists`, it raises if it cannot tell."""
-    try:
-        os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
 
 
 def _video_tombstone(store: Store, keys: list[str], report: RemoveReport) -> Tombstone:

@@ -49,10 +49,10 @@ def _solved(stacks: tuple[StackKey, ...]) -> set[tuple[str, int]]:
 def source_sizes(jobs: Sequence[Job]) -> dict[str, int]:
     """Bytes by path, for the sources that are there."""
     sizes = {}
-    for path in {job.source.path for job in jobs}:
+    for path, source in {job.source.path: job.source for job in jobs}.items():
         try:
             sizes[path] = (
-                len(os.listdir(path)) * _TYPICAL_FRAME_BYTES if os.path.isdir(path) else size_and_time(path)[0]
+                len(os.listdir(path)) * _TYPICAL_FRAME_BYTES if os.path.isdir(path) else size_and_time(source.place)[0]
             )
         except (OSError, VideoError):
             continue

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from flowprep.errors import FlowprepError
 from flowprep.store.history import History, Version
 from flowprep.store.index import Index
-from flowprep.video.sources import Fingerprint, Source, readable_size_and_time
+from flowprep.video.sources import Fingerprint, Place, Source, is_gone, readable_size_and_time
 
-# Given paths, each with whether to hash all of it. None stands for a source that cannot be read.
-Fingerprinter = Callable[[Sequence[tuple[str, bool]]], list[Fingerprint | None]]
+# Given places, each with whether to hash all of it. None stands for a source that cannot be read.
+Fingerprinter = Callable[[Sequence[tuple[Place, bool]]], list[Fingerprint | None]]
 
 
 class Comparison(NamedTuple):
@@ -25,22 +25,28 @@ class Comparison(NamedTuple):
 def compare(sources: Sequence[Source], index: Index, read: Fingerprinter, *, adopt: bool) -> Iterator[Comparison]:
     """With `adopt`, the untouched sources of format 1 are read too, so that their hashes can be recorded."""
     doubtful: list[Source] = []
-    to_read: list[tuple[str, bool]] = []
+    to_read: list[tuple[Place, bool]] = []
     for source in sources:
         history = index.history(source.key)
-        status = readable_size_and_time(source.path) if history else None
+        if history and (pattern := history.latest.frame_pattern) and not source.frame_pattern:
+            source = source._replace(frame_pattern=pattern)  # an omitted option takes the store's value
+        status = readable_size_and_time(source.place) if history else None
         if history is None or status is None:  # what is stored stays good; if more is needed, the job says why it fails
             yield Comparison(source, history, history.current if history else None)
             continue
         latest = history.latest
         seen = [entry.fingerprint for entry in latest.entries if entry.path == source.path]
         known = next((fingerprint for fingerprint in seen if fingerprint.size_and_time == status), None)
-        if known and (latest.hash or (latest.has_size_and_time(status) and not adopt)):
+        if (
+            known
+            and source.frame_pattern == latest.frame_pattern
+            and (latest.hash or (latest.has_size_and_time(status) and not adopt))
+        ):
             yield Comparison(source, history, latest, known._replace(hash=latest.hash))
         else:
             versions = (history.latest, history.current)
             doubtful.append(source)
-            to_read.append((source.path, any(each.hash or each.has_size_and_time(status) for each in versions)))
+            to_read.append((source.place, any(each.hash or each.has_size_and_time(status) for each in versions)))
     for source, fingerprint in zip(doubtful, read(to_read)):
         # Histories are not kept meanwhile, since those of a whole data set would take gigabytes.
         yield _compare_content(source, History(index.live_entries(source.key)), fingerprint)
@@ -65,8 +71,8 @@ def refuse_another_video(source: Source, stored: Version, renamed_folders: set[s
         return
     others = [entry for entry in stored.entries if os.path.realpath(entry.path) != place]
     has_followed = len(others) < len(stored.entries) or any(entry.input_folder in renamed_folders for entry in others)
-    if not has_followed or any(os.path.exists(entry.path) for entry in others):
-        other = next((entry for entry in others if os.path.exists(entry.path)), others[0])
+    if not has_followed or not all(is_gone(entry.path) for entry in others):
+        other = next((entry for entry in others if not is_gone(entry.path)), others[0])
         raise FlowprepError(
             f"the store has {source.key!r} from {other.path}, and {source.path} is another video; give --root a "
             "folder that makes its key differ, or first delete the stored one with: flowprep remove"

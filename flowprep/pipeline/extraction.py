@@ -19,6 +19,7 @@ from flowprep.store.marker import read_marker
 from flowprep.store.summary import size_on_disk, span_notes
 from flowprep.video.geometry import Geometry
 from flowprep.video.inputs import find_sources
+from flowprep.video.search import Search
 from flowprep.video.sources import Source
 
 PathLike = str | os.PathLike[str]
@@ -45,6 +46,7 @@ def extract(
     dataset: str | None = None,
     annotations: PathLike | None = None,
     root: PathLike | None = None,
+    frame_pattern: str | None = None,
     part: tuple[int, int] | None = None,
     retry_failed: bool = False,
     recompute_unverified: bool = False,
@@ -90,8 +92,10 @@ def extract(
 
     with ExitStack() as resources:
         run = StoreRun(path, request, options, resources)
-        sources = find_sources(inputs, root)
+        search = Search(frame_pattern or "")
+        sources = find_sources(inputs, root, search)
         report = run.extract(sources, _share(sources, part), policy)
+        report.passed_over = search.passed_over
         if not dry_run:
             if listing is not None:
                 from flowprep.datasets import attach

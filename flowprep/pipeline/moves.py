@@ -10,7 +10,7 @@ from flowprep.store.history import Version
 from flowprep.store.records import Entry
 from flowprep.store.transfer import copy_parts, end_as
 from flowprep.store.writer import ShardWriter
-from flowprep.video.sources import Fingerprint, Source, readable_size_and_time
+from flowprep.video.sources import Fingerprint, Source, is_gone, readable_size_and_time
 
 
 class Move(NamedTuple):
@@ -25,7 +25,7 @@ def find_moves(
     unlisted = set(store.videos).difference(listed) if arrivals and store.is_bound else set()
     if not unlisted:
         return {}
-    sizes = {source: status[0] for source in arrivals if (status := readable_size_and_time(source.path))}
+    sizes = {source: status[0] for source in arrivals if (status := readable_size_and_time(source.place))}
     candidates = sorted(store.index.keys_by_source_size(set(sizes.values())) & unlisted)
     gone: dict[str, list[Version]] = {}  # by sampled digest
     for history in store.index.histories(candidates):
@@ -35,10 +35,10 @@ def find_moves(
     # Sizes and then samples rule most arrivals out before any is read whole.
     gone_sizes = {version.entries[0].fingerprint.bytes for versions in gone.values() for version in versions}
     alike = [source for source, size in sizes.items() if size in gone_sizes]
-    samples = read([(source.path, False) for source in alike])
+    samples = read([(source.place, False) for source in alike])
     alike = [source for source, sample in zip(alike, samples) if sample and sample.digest in gone]
     matches: dict[str, list[tuple[str, Fingerprint]]] = {}  # by old key
-    for source, fingerprint in zip(alike, read([(source.path, True) for source in alike])):
+    for source, fingerprint in zip(alike, read([(source.place, True) for source in alike])):
         same = [each for each in gone.get(fingerprint.digest, ()) if each.is_from(fingerprint)] if fingerprint else []
         if fingerprint and len(same) == 1:
             matches.setdefault(same[0].entries[0].key, []).append((source.key, fingerprint))
@@ -47,7 +47,7 @@ def find_moves(
 
 def _is_gone(version: Version, renamed_folders: set[str]) -> bool:
     """A source whose whole input folder is gone may only be on a disk that is not mounted."""
-    if any(os.path.lexists(entry.path) for entry in version.entries):
+    if not all(is_gone(entry.path) for entry in version.entries):
         return False
     return any(entry.input_folder in renamed_folders or os.path.isdir(entry.input_folder) for entry in version.entries)
 

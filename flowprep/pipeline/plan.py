@@ -93,14 +93,16 @@ class Planner:
         own_failure = failed.failure if failed and failed in version.entries else None
         is_failure_over = failed is not None and own_failure is None and not missing
         if comparison.fingerprint and (comparison.is_news or is_failure_over):
+            decoding = version.decoding | ({"frame_pattern": source.frame_pattern} if source.frame_pattern else {})
             sighting = Entry(source.key, source.path, comparison.fingerprint, revision, given=source.given)
-            self._plan.sightings.append(replace(sighting, failure=own_failure, decoding=version.decoding))
+            self._plan.sightings.append(replace(sighting, failure=own_failure, decoding=decoding))
         if not missing:
             return
-        if own_failure and own_failure.stage == "decode" and not self._policy.retries_failed:
+        is_old_failure = failed is not None and not failed.decoding  # of release 0.1.0, which could read less
+        if own_failure and own_failure.stage == "decode" and not (self._policy.retries_failed or is_old_failure):
             self._plan.failures.append(own_failure)
             return
-        known_failure = None if comparison.is_news else history.failure
+        known_failure = None if comparison.is_news or is_old_failure else history.failure
         job = Job(source, missing, revision=revision + 1, with_hash=not comparison.is_unverified)
         self._plan.jobs += self._gaps(job._replace(known_failure=known_failure), version)
 

@@ -25,7 +25,7 @@ class _Feed:
     def __init__(self, job: Job) -> None:
         self.clip, self.chunks, self.bytes = Clip(job), deque[Chunk](), 0
         self.finished = False
-        self.hashed_blocks = 0
+        self.steps = 0  # of reading and decoding, by which a hang is told
         self.error: BaseException | None = None
 
 
@@ -74,7 +74,7 @@ class Prefetcher:
         while not self._changed.wait_for(lambda: feed.chunks or feed.finished, _POLL_SECONDS):
             # Counted in polls, so that a suspended process does not take its own pause for a hang.
             frames = len(feed.clip.decoded.timestamps)
-            seen, progress = progress, feed.hashed_blocks + frames
+            seen, progress = progress, feed.steps
             idle_seconds = idle_seconds + _POLL_SECONDS if seen == progress else 0
             if idle_seconds >= self._recipe.timeout_seconds:
                 self._fail(feed, "hang", f"decoding gave no frame for {idle_seconds:g} s, after frame {frames}")
@@ -109,9 +109,9 @@ class Prefetcher:
             if self._closed or feed.finished:
                 raise _StoppedError
 
-        def count_block() -> None:
+        def on_progress() -> None:
             check()
-            feed.hashed_blocks += 1
+            feed.steps += 1
 
         def has_room() -> bool:
             # The video that is being solved has a budget of its own, so that those behind it cannot starve it.
@@ -119,11 +119,11 @@ class Prefetcher:
             return self._closed or (2 * feed.bytes if is_next else self._bytes) < self._budget_bytes
 
         try:
-            clip.fingerprint = fingerprint(job.source.path, job.with_hash, count_block)
+            clip.fingerprint = fingerprint(job.source.place, job.with_hash, on_progress)
         except OSError as error:
             raise VideoError("read", error.strerror or str(error)) from None
         stop = None if job.stop is None else job.stop + job.reach
-        arguments = (job.source.path, self._recipe.geometry, self._views, clip.decoded, check)
+        arguments = (job.source.place, self._recipe.geometry, self._views, clip.decoded, on_progress)
         for chunk in decode(*arguments, start=job.start, stop=stop, threads=self._decoder_threads):
             with self._changed:
                 check()

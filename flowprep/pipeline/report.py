@@ -23,6 +23,8 @@ class Report:
     store_bytes: int = 0
     dropped_strides: dict[int, int] = field(default_factory=dict)  # stride -> videos too short for it
     notes: list[str] = field(default_factory=list)
+    noted: dict[str, int] = field(default_factory=dict)  # a kind of note, such as "interlaced" -> videos with it
+    passed_over: dict[str, list[str]] = field(default_factory=dict)  # what is no video, such as ".txt file" -> paths
     moved: dict[str, str] = field(default_factory=dict)  # old key -> new key
     duplicates: dict[str, str] = field(default_factory=dict)  # a second key for a file -> the key that it has
     unverified: list[str] = field(default_factory=list)  # keys whose sources may have changed
@@ -41,6 +43,8 @@ class Report:
         self.pairs += sum(outcome.pairs for outcome in outcomes if not outcome.failure)
         self.dropped_strides = dict(sorted(Counter(s for outcome in outcomes for s in outcome.dropped_strides).items()))
         self.notes += [f"{outcome.key}: {note}" for outcome in outcomes for note in outcome.notes]
+        kinds = ({note.partition(":")[0] for note in outcome.notes} for outcome in outcomes)
+        self.noted = dict(sorted(Counter(kind for each in kinds for kind in each).items()))
 
     def describe_estimate(self) -> str:
         stacks = f"; {describe_stacks(self.stacks)}" if self.stacks else ""

@@ -18,7 +18,7 @@ from flowprep.pipeline.seats import Seat, choose_seats, describe, fall_back
 from flowprep.slicing import slices
 from flowprep.store.records import Failure
 from flowprep.video.probe import Probe
-from flowprep.video.sources import Fingerprint
+from flowprep.video.sources import Fingerprint, Place
 
 _SPLIT_WAYS = 8
 _SOURCES_PER_READ = 256
@@ -56,7 +56,7 @@ class Where:
 
 
 def read_fingerprints(
-    requests: Sequence[tuple[str, bool]], where: Where, observer: Observer
+    requests: Sequence[tuple[Place, bool]], where: Where, observer: Observer
 ) -> list[Fingerprint | None]:
     """For each path, with whether to hash all of it. A cluster's workers do the reading, and else this machine."""
     batches = [requests[some] for some in slices(len(requests), _SOURCES_PER_READ)]

@@ -63,6 +63,8 @@ class ShardSink:
         if id(clip) not in self._open:
             source = clip.job.source
             entry = Entry(source.key, source.path, clip.fingerprint, clip.job.revision, given=source.given)
-            entry.decoding = {"geometry": self.settings.geometry.describe(), **clip.decoded.how()}
+            entry.decoding = {"geometry": self.settings.geometry.describe(), **clip.decoded.choices}
+            if source.frame_pattern:
+                entry.decoding["frame_pattern"] = source.frame_pattern
             self._open[id(clip)] = self.writer.begin(entry, clip.decoded.size)
         return self._open[id(clip)]

@@ -30,7 +30,7 @@ from flowprep.store.settings import Binding, Settings
 from flowprep.store.writer import Destination, ShardWriter
 from flowprep.store.writing import open_for_writing, settle
 from flowprep.units import format_bytes
-from flowprep.video.sources import Source
+from flowprep.video.sources import Source, readable_size_and_time
 
 
 class RunOptions(NamedTuple):
@@ -113,7 +113,7 @@ class StoreRun:
         known = self._store.folder_classes if self._store is not None and self._store.is_bound else []
         found, keys = set(known), []
         for source in listed:
-            if folder_of(source.key) not in found and os.path.exists(source.path):
+            if folder_of(source.key) not in found and readable_size_and_time(source.place):
                 found.add(folder_of(source.key))
                 keys.append(source.key)
         return with_new_classes(known, keys)
@@ -168,7 +168,7 @@ class StoreRun:
         waiting = [sources[each.newest.key] for each in histories if each.latest is not each.current]
         plan = Planner(self.store_now, self._settings, Policy(), self._revision).plan(waiting, waiting, self._read)
         report = Report(len(waiting), stacks=sorted({stack for job in plan.jobs for stack in job.stacks}))
-        note = "it decodes differently than before, so all of its stacks were computed again"
+        note = "new decoding: it decodes differently than before, so all of its stacks were computed again"
         for key, outcome in self._compute(plan.jobs, classes, report).items():
             outcomes[key] = outcomes[key].followed_by(outcome._replace(notes=(*outcome.notes, note)))
         return outcomes

@@ -21,7 +21,7 @@ from flowprep.pipeline.watchdog import Watchdog
 from flowprep.store.files import reporting_full_disk
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import probe_all
-from flowprep.video.sources import Fingerprint, readable_fingerprint
+from flowprep.video.sources import Fingerprint, Place, readable_fingerprint
 
 Tell = Callable[[Any], None]
 
@@ -62,7 +62,7 @@ def survey(device_name: str, paths: Sequence[str], geometry: Geometry, tell: Tel
     return {"kind": device.kind, "probes": probe_all(paths, geometry)}
 
 
-def fingerprint_all(requests: Sequence[tuple[str, bool]], tell: Tell | None = None) -> list[Fingerprint | None]:
+def fingerprint_all(requests: Sequence[tuple[Place, bool]], tell: Tell | None = None) -> list[Fingerprint | None]:
     """Each request is a path, and whether to hash all of it."""
     pool = ThreadPoolExecutor(_READING_THREADS)
     try:

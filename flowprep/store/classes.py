@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from flowprep.store.files import json_files, missing_file, read_json, write_json
+from flowprep.video.archives import is_archive_name
 
 _CLASSES = "classes"
 
 
 def folder_of(key: str) -> str:
-    """The name of the folder that a video is in; empty if its key has none."""
-    return key.rpartition("/")[0].rpartition("/")[2]
+    """The name of the folder that a video is in; empty if its key has none. An archive is no class."""
+    above, _, name = key.rpartition("/")[0].rpartition("/")
+    return above.rpartition("/")[2] if is_archive_name(name) else name
 
 
 def with_new_classes(classes: Sequence[str], keys: Iterable[str]) -> list[str]:

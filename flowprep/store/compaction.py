@@ -1,6 +1,5 @@
 """Freeing the space of what has been removed or superseded."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from flowprep.store.shard import SHARDS, read_times, size_of_fields
 from flowprep.store.transfer import copy_parts
 from flowprep.store.writer import Destination, ShardWriter
 from flowprep.store.writing import settle
+from flowprep.video.sources import is_gone
 
 OnProgress = Callable[[int, int], None]  # given the steps done, and their total
 
@@ -104,7 +104,7 @@ def _useful(history: History) -> dict[int, Entry]:
 def _is_another_video(version: Version, current: Version) -> bool:
     """From another path that still exists, it is no old version, but a video whose run raced this one's for the key."""
     paths = {entry.path for entry in version.computed} - {entry.path for entry in current.entries}
-    return any(map(os.path.exists, paths))
+    return not all(map(is_gone, paths))
 
 
 def _tells_something(entry: Entry, version: Version) -> bool:

@@ -1,12 +1,14 @@
 """How the entries of several shards add up to one video."""
 
-import os
 from collections.abc import Iterable
 from operator import attrgetter
 
 from flowprep.store.keys import Encoding, StackKey
 from flowprep.store.records import Decoding, Entry, Failure, Part
-from flowprep.video.sources import Fingerprint
+from flowprep.video.sources import Fingerprint, is_gone
+
+# Release 0.1.0 took the first video stream, never mirrored it, and kept the upper 8 bits of deeper frames.
+_FORMAT_1_DECODING: Decoding = {"stream": 0, "mirrored": 0, "brightness": ""}
 
 
 class Version:
@@ -51,6 +53,13 @@ class Version:
         return {name: value for entry in self.entries for name, value in entry.decoding.items()}
 
     @property
+    def frame_pattern(self) -> str:
+        """The one that last chose its images."""
+        return str(
+            next((each.decoding["frame_pattern"] for each in self.entries if "frame_pattern" in each.decoding), "")
+        )
+
+    @property
     def size(self) -> tuple[int, int]:
         """The frames' width and height; zeros if no entry says."""
         if self.facts:
@@ -70,7 +79,7 @@ class Version:
     @property
     def located(self) -> Entry:
         """The newest entry whose source is still there or, failing that, the newest."""
-        return next((entry for entry in self.entries if os.path.exists(entry.path)), self.entries[0])
+        return next((entry for entry in self.entries if not is_gone(entry.path)), self.entries[0])
 
     def has(self, stack: StackKey) -> bool:
         """Whether `stack` is whole, or the video is too short for it."""
@@ -149,12 +158,13 @@ def _versions(entries: list[Entry]) -> list[Version]:
 
 
 def _decoding_of(entry: Entry) -> Decoding:
-    """With what the facts say, which is all that an entry of format 1 knows of it."""
-    facts = entry.facts
-    if facts is None:
-        return entry.decoding
-    shape = {"frames": facts.frames, "width": facts.width, "height": facts.height}
-    return {**entry.decoding, **shape, "fps": round(facts.fps, 2)}
+    """With what the facts say. A pattern is left out, since the hash covers the images that it chose."""
+    is_format_1 = "geometry" not in entry.decoding and bool(entry.parts or entry.facts)
+    decoding = dict(_FORMAT_1_DECODING if is_format_1 else entry.decoding)
+    decoding.pop("frame_pattern", None)
+    if facts := entry.facts:
+        decoding |= {"frames": facts.frames, "width": facts.width, "height": facts.height, "fps": round(facts.fps, 2)}
+    return decoding
 
 
 def _chain(parts: list[Part]) -> list[Part]:

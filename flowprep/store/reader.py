@@ -24,6 +24,7 @@ from flowprep.store.settings import Settings, load_settings
 from flowprep.store.shard import read_times
 from flowprep.store.stacks import FlowStack, FrameStack
 from flowprep.units import counted, some_of
+from flowprep.video.sources import Place, Source
 
 MOST_DERIVED_ERROR_PX = 0.5
 
@@ -187,6 +188,11 @@ class Video:
     def source(self) -> str:
         """The path of its video file or frame folder, where a run last saw it."""
         return self._version.located.path
+
+    @property
+    def place(self) -> Place:
+        """`source`, with the pattern that chose a frame folder's images."""
+        return Source(self.key, self.source, frame_pattern=self._version.frame_pattern).place
 
     def __repr__(self) -> str:
         return f"<video {self.key!r}: {self.frames} frames of {self.width}x{self.height}, {len(self.stacks)} stacks>"

@@ -1,119 +1,221 @@
-"""Decoding a video file with PyAV, and telling what is wrong with one that does not decode whole."""
+"""A video file as a source of frames, and telling what is wrong with one that does not decode whole."""
 
-import os
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import av
 
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_SOURCE_PIXELS
+from flowprep.video.brightness import choose_brightness
+from flowprep.video.demuxing import PIXEL_LIMIT, find_film, open_container, video_streams
+from flowprep.video.frame_source import DEFAULT_FPS, FrameSource, OnProgress
+from flowprep.video.pictures import (
+    Orientation,
+    Picture,
+    Scalers,
+    VideoPicture,
+    deep_pixels,
+    has_approximate_colours,
+    is_deep,
+)
+from flowprep.video.sources import Place
 
-DEFAULT_FPS = 25.0
 _WHOLE_FILE_DURATION = ("matroska,webm", "flv")
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # by FFmpeg's numbers
 
 
-class Container:
-    """An open video file. Raises VideoError."""
+@dataclass
+class _Tally:
+    """What one pass over the file has met."""
 
-    def __init__(self, path: str, threads: int = 1) -> None:
-        limit = {"max_pixels": str(MAX_SOURCE_PIXELS)}
+    packets: int = 0
+    hidden_packets: int = 0  # by an edit list
+    bad_packets: int = 0
+    frames: int = 0
+    concealed_frames: int = 0
+    has_lost_data: bool = False
+    start_seconds: float = 0.0  # of the earliest packet, if that is before 0
+    end_seconds: float = 0.0
+
+
+class _BadPacketError(Exception):
+    """A decoder with several threads has met one."""
+
+
+class Container(FrameSource):
+    def __init__(self, place: Place, threads: int = 1) -> None:
+        self._place, self._threads, self._resources, self.notes = place, threads, ExitStack(), []
         try:
-            # The path is absolute, or FFmpeg would read "a:b.mp4" as a protocol.
-            self.file: Any = av.open(os.path.abspath(path), metadata_errors="ignore", options=limit)
-        except av.FFmpegError as error:
-            raise _why_unopenable(path, error) from None
-        try:
-            self.stream = self._video_stream()
-        except VideoError:
+            self._open()
+            if len(video_streams(self._file)) > 1:
+                self.stream_rank = find_film(place)
+            self._set_up_decoder()
+        except BaseException:
             self.close()
             raise
-        self.stream.codec_context.options = limit
-        self.stream.thread_type, self.stream.thread_count = "AUTO", threads
-        self.fps = float(self.stream.average_rate or self.stream.guessed_rate or DEFAULT_FPS)
-        self.notes: list[str] = []
-        self.stream_number = self.stream.index
-        self.size = (self.stream.width, self.stream.height)
+        stream = self._stream
+        # A raw stream has no header. FFmpeg gives it 25 as its average, and guesses its rate from the bitstream.
+        is_raw = self._file.format.flags & av.format.Flags.no_timestamps.value
+        rates = (stream.guessed_rate, stream.average_rate) if is_raw else (stream.average_rate, stream.guessed_rate)
+        self.fps = float(next(filter(None, rates), DEFAULT_FPS))
+        self.size, self.pixel_aspect = (stream.width, stream.height), float(stream.sample_aspect_ratio or 1)
 
-    def _video_stream(self) -> Any:
-        streams = [s for s in self.file.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-        if not streams:
-            raise VideoError("decode", "it has no video stream")
-        stream = streams[0]
+    def _open(self) -> None:
+        self._resources.close()
+        self._file = self._resources.enter_context(open_container(self._place))
+
+    def _set_up_decoder(self) -> None:
+        stream = self._stream = video_streams(self._file)[self.stream_rank]
         if stream.codec_context is None:
             raise VideoError("decode", "its video codec is unknown")
         if stream.width * stream.height > MAX_SOURCE_PIXELS:
             raise VideoError("decode", f"frames of {stream.width}x{stream.height} are past the limit of 8192x8192")
-        return stream
+        stream.codec_context.options = PIXEL_LIMIT
+        stream.thread_type, stream.thread_count = "AUTO", self._threads
+
+    def _rewind(self) -> None:
+        self._open()
+        self._set_up_decoder()
 
     def close(self) -> None:
-        self.file.close()
+        self._resources.close()
 
     def estimated_frames(self) -> int:
-        """By the header, which may be wrong; 0 if it does not say."""
-        return self.stream.frames or round((self.file.duration or 0) / av.time_base * self.fps)
+        return self._stream.frames or round((self._file.duration or 0) / av.time_base * self.fps)
 
-    def frames(self) -> Iterator[tuple[Any, float | None]]:
-        """Each frame with its time stamp in seconds, in decoder order."""
-        stream, tick = self.stream, float(self.stream.time_base or 0)
+    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, float | None]]:
+        if self._stream.format and is_deep(self._stream.format):
+            self.brightness = choose_brightness(deep_pixels(frame) for frame in self._decoded(_Tally(), on_progress))
+            self._rewind()
+        # AVI stores no presentation times, only time slots. Where frames are reordered, FFmpeg's guesses at the
+        # times are out of order, but the slots in which frames leave the decoder are not.
+        uses_slots = self._file.format.name == "avi" and self._stream.codec_context.has_b_frames
+        tally, scalers, tick = _Tally(), Scalers(), float(self._stream.time_base or 0)
+        rotation, orientation, slots = None, Orientation(), _Slots()
+        for frame in self._decoded(tally, on_progress):
+            if (
+                frame.rotation != rotation
+            ):  # reading the matrix of every frame would leave each to the garbage collector
+                rotation, orientation = frame.rotation, Orientation.of(frame)
+            self._note_oddities(frame)
+            stamp = slots.of(frame) if uses_slots else frame.pts
+            yield VideoPicture(frame, orientation, self.brightness, scalers), None if stamp is None else stamp * tick
+        self._check_whole(tally)
+
+    def _decoded(self, tally: _Tally, on_progress: OnProgress) -> Iterator[Any]:
+        """Which frames a bad packet takes with it depends on the threads, so after one it starts again with one."""
+        given = 0
+        while True:
+            try:
+                for frame in self._one_pass(tally):
+                    on_progress()
+                    if tally.frames > given:
+                        given += 1
+                        yield frame
+                return
+            except _BadPacketError:
+                vars(tally).update(vars(_Tally()))
+                self._threads = 1
+                self._rewind()
+
+    def _one_pass(self, tally: _Tally) -> Iterator[Any]:
+        stream = self._stream
         # Matroska and FLV declare only the longest stream's duration, so there every stream's end counts.
-        watched = list(self.file.streams) if self.file.format.name in _WHOLE_FILE_DURATION else [stream]
-        # AVI stores no presentation times. Where frames are reordered, FFmpeg's guesses at them are out of order.
-        is_stamped = not (self.file.format.name == "avi" and stream.codec_context.has_b_frames)
-        count = packets = concealed = 0
-        end_seconds, has_lost_data = 0.0, False
+        watched = list(self._file.streams) if self._file.format.name in _WHOLE_FILE_DURATION else [stream]
         try:
-            for packet in self.file.demux(watched):
+            for packet in self._file.demux(watched):
                 stamp = packet.pts if packet.pts is not None else packet.dts
                 if stamp is not None:
-                    unit = tick if packet.stream is stream else float(packet.time_base)
-                    end_seconds = max(end_seconds, (stamp + (packet.duration or 0)) * unit)
+                    tick = float(packet.time_base)
+                    tally.start_seconds = min(tally.start_seconds, stamp * tick)
+                    tally.end_seconds = max(tally.end_seconds, (stamp + (packet.duration or 0)) * tick)
                 if packet.stream is stream:
-                    packets, has_lost_data = packets + (packet.size > 0), has_lost_data or packet.is_corrupt
-                    for frame in packet.decode():
-                        count, concealed = count + 1, concealed + frame.is_corrupt
-                        yield frame, frame.pts * tick if is_stamped and frame.pts is not None else None
+                    for frame in self._frames_of(packet, tally):
+                        tally.frames += 1
+                        tally.concealed_frames += frame.is_corrupt
+                        yield frame
         except av.FFmpegError as error:
             if isinstance(error, OSError):
-                raise VideoError("read", f"reading failed after frame {count}: {error.strerror}") from None
-            raise VideoError("decode", f"it is damaged or truncated after frame {count}: {error.strerror}") from None
-        self._check_whole(count, packets, end_seconds)
-        # A transport stream declares no length. It flags a joint between two files as it does lost data.
-        if has_lost_data and _is_short(count, (end_seconds - (stream.start_time or 0) * tick) * self.fps):
-            raise VideoError("decode", f"it is damaged: data is missing, and only {count} frames decode")
-        if concealed:
-            self.notes.append(f"the decoder concealed damage in {concealed} of its {count} frames")
+                raise VideoError("read", f"reading failed after frame {tally.frames}: {error.strerror}") from None
+            raise VideoError(
+                "decode", f"it is damaged or truncated after frame {tally.frames}: {error.strerror}"
+            ) from None
 
-    def _check_whole(self, count: int, packets: int, end_seconds: float) -> None:
+    def _frames_of(self, packet: Any, tally: _Tally) -> list[Any]:
+        tally.packets += packet.size > 0
+        tally.hidden_packets += packet.is_discard
+        tally.has_lost_data |= packet.is_corrupt
+        try:
+            return packet.decode()
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            if self._threads > 1:
+                raise _BadPacketError from None
+            tally.bad_packets += 1
+            return []
+
+    def _note_oddities(self, frame: Any) -> None:
+        notes = (
+            frame.interlaced_frame and "interlaced: its two fields are taken as one frame",
+            frame.color_trc in _HDR_TRANSFERS
+            and f"HDR: its {_HDR_TRANSFERS[frame.color_trc]} values are not tone-mapped",
+            has_approximate_colours(frame) and "rare colour matrix: its colours are approximate",
+            frame.rotation % 90 and "slanted: it is turned by the nearest right angle",
+        )
+        self.notes += [note for note in notes if note and note not in self.notes]
+
+    def _check_whole(self, tally: _Tally) -> None:
         """A cut file often decodes without an error, so compare where it ended with what the container declares."""
-        stream, name = self.stream, self.file.format.name
-        if name == "avi":  # FFmpeg scales a cut AVI's duration down, but keeps its frame count
-            declared_seconds = stream.frames * float(stream.time_base)
-        elif "mp4" in name and stream.duration and not packets >= stream.frames > 0:
-            declared_seconds = stream.duration * float(stream.time_base)  # it leaves out what an edit list hides
-            end_seconds -= (stream.start_time or 0) * float(stream.time_base)
+        stream, name, count = self._stream, self._file.format.name, tally.frames
+        tick = float(stream.time_base or 0)
+        start_seconds = (stream.start_time or 0) * tick
+        end_seconds, declared_seconds = tally.end_seconds, 0.0
+        if name == "avi":  # FFmpeg scales a cut AVI's duration down, but keeps its count of time slots
+            declared_seconds = stream.frames * tick
+        elif "mp4" in name and stream.duration and not tally.packets >= stream.frames > 0:
+            declared_seconds = stream.duration * tick  # it leaves out what an edit list hides
+            end_seconds -= start_seconds
         elif name in _WHOLE_FILE_DURATION:
-            declared_seconds = (self.file.duration or 0) / av.time_base
-        else:
-            declared_seconds = 0
-        declared = declared_seconds * self.fps
-        if _is_short(max(count, end_seconds * self.fps), declared):
+            declared_seconds = (self._file.duration or 0) / av.time_base
+            end_seconds -= tally.start_seconds  # sound may begin before 0, and some writers count that in
+        fps = min(self.fps, float(stream.guessed_rate or self.fps))  # an AVI may have many time slots for each frame
+        declared = declared_seconds * fps
+        if _is_short(max(count, end_seconds * fps), declared):
             raise VideoError("decode", f"it is truncated: {count} frames decode, of {round(declared)} declared")
         if count == 0:
             raise VideoError("decode", "no frame of it decodes")
+        # A transport stream declares no length. It flags a joint between two files as it does lost data.
+        if tally.has_lost_data and _is_short(count, (tally.end_seconds - start_seconds) * fps):
+            raise VideoError("decode", f"it is damaged: data is missing, and only {count} frames decode")
+        if tally.bad_packets:
+            expected = max(tally.packets - tally.hidden_packets, count + tally.bad_packets)
+            if _is_short(count, expected):
+                raise VideoError("decode", f"it is damaged: only {count} of its {expected} frames decode")
+            self.notes.append(f"missing frames: {expected - count} of its {expected} are damaged, and left out")
+        if tally.concealed_frames:
+            self.notes.append(f"concealed damage: in {tally.concealed_frames} of its {count} frames")
+
+
+class _Slots:
+    """The time slot of each frame of an AVI. The last few leave the decoder after the file's end, and have none."""
+
+    def __init__(self) -> None:
+        self._last: int | None = None
+        self._shortest_step: int | None = None
+
+    def of(self, frame: Any) -> int | None:
+        slot = frame.dts
+        if self._last is not None and slot is not None and slot > self._last:
+            self._shortest_step = min(slot - self._last, self._shortest_step or slot - self._last)
+        elif self._last is not None and self._shortest_step:
+            slot = self._last + self._shortest_step
+        self._last = slot
+        return slot
 
 
 def _is_short(frames: float, expected: float) -> bool:
     return expected - frames > max(2, 0.02 * expected) + 1e-6
-
-
-def _why_unopenable(path: str, error: av.FFmpegError) -> VideoError:
-    if isinstance(error, FileNotFoundError | PermissionError):
-        return VideoError("read", str(error.strerror))
-    with open(path, "rb") as file:
-        start = file.read(12)
-    if not start:
-        return VideoError("decode", "the file is empty")
-    if start[4:8] == b"ftyp":
-        return VideoError("decode", "the MP4 has no index (moov atom): it was cut short or is still being written")
-    return VideoError("decode", f"it is not a video that FFmpeg can open ({error.strerror})")

@@ -2,21 +2,23 @@
 
 import os
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.limits import MAX_FRAMES, check_flow_size
-from flowprep.video.container import DEFAULT_FPS, Container
-from flowprep.video.convert import Converter, Picture
+from flowprep.video.container import Container
+from flowprep.video.convert import convert
 from flowprep.video.folder import FrameFolder
-from flowprep.video.geometry import GREY, Geometry, View
-from flowprep.video.timing import resample, with_times
+from flowprep.video.frame_source import DEFAULT_FPS, FrameSource, OnProgress
+from flowprep.video.geometry import GREY, Geometry, View, is_square
+from flowprep.video.pictures import Picture
+from flowprep.video.sources import FrameSet, Place, locate
+from flowprep.video.timing import Pace, resample, with_times
 
 _CHUNK_PIXELS = 1 << 21
 
@@ -32,16 +34,7 @@ class Decoded:
     source_frames: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers in the source
     notes: list[str] = field(default_factory=list)
     complete: bool = False  # the end was reached, and the file is whole
-    stream: int = 0  # its number in the file
-    rotation_degrees: int = 0
-
-    def how(self) -> dict[str, int | float | str]:
-        """How the frames are made, as far as the first one shows; nothing before it."""
-        if not all(self.size):
-            return {}
-        width, height = self.size
-        shown = {"stream": self.stream, "rotation": self.rotation_degrees}
-        return {**shown, "width": width, "height": height, "fps": round(self.fps, 2)}
+    choices: dict[str, int | str] = field(default_factory=dict)  # how the frames are made, known from the first
 
     def timing_digest(self) -> str:
         """Of the frames' times in milliseconds, and their numbers in the source."""
@@ -49,17 +42,18 @@ class Decoded:
         return xxhash.xxh3_64_hexdigest(milliseconds.tobytes() + np.asarray(self.source_frames, "<i8").tobytes())
 
 
-def open_source(path: str, fps: float | None = None, threads: int = 1) -> Container | FrameFolder:
+def open_source(place: Place, fps: float | None = None, threads: int = 1) -> FrameSource:
     """A frame folder has no rate of its own, so it is taken to have `fps`."""
-    return FrameFolder(path, fps or DEFAULT_FPS) if os.path.isdir(path) else Container(path, threads)
+    found = locate(place)
+    return FrameFolder(*found, fps or DEFAULT_FPS) if isinstance(found, FrameSet) else Container(found, threads)
 
 
 def decode(
-    path: str,
+    place: Place,
     geometry: Geometry,
     views: Sequence[View],
     found: Decoded,
-    on_frame: Callable[[], None] = lambda: None,
+    on_progress: OnProgress = lambda: None,
     *,
     start: int = 0,
     stop: int | None = None,
@@ -70,34 +64,33 @@ def decode(
     Earlier frames are decoded and dropped, since seeking is not exact. Raises VideoError.
     """
     try:
-        with closing(open_source(path, geometry.fps, threads)) as source:
-            found.fps, found.stream = geometry.fps or source.fps, source.stream_number
+        with closing(open_source(place, geometry.fps, threads)) as source:
+            pace = Pace(source.fps)
             chunk: list[np.ndarray] = []
             filled, has_changed_size = 0, False
-            for index, frame in enumerate(_frames(source, geometry.fps, found)):
-                on_frame()
+            for index, picture in enumerate(_frames(source, pace, geometry.fps, found, on_progress)):
+                on_progress()
                 if index == stop:
                     break
-                if index == 0 or index >= start:
-                    picture = Picture(frame)
-                    if index == 0:
-                        found.source_size, found.size = picture.size, _output_size(geometry, picture.size)
-                        found.rotation_degrees = 90 * picture.turns
-                        converter = Converter(views, found.size)
-                    elif picture.size != found.source_size and not has_changed_size:
-                        has_changed_size = True
-                        change = "from {}x{} to {}x{}".format(*found.source_size, *picture.size)
-                        found.notes.append(f"the size changes {change} at frame {index}; scaled to the first size")
-                if index >= start:
-                    chunk = chunk or _new_chunk(views, *found.size)
-                    converter.convert(picture, [frames[filled] for frames in chunk])
-                    filled += 1
-                    if filled == len(chunk[0]):
-                        yield chunk
-                        chunk, filled = [], 0
+                if index == 0:
+                    _take_first(picture, source, geometry, found)
+                if index < start:
+                    continue
+                if picture.size != found.source_size and not has_changed_size:
+                    has_changed_size = True
+                    change = "from {}x{} to {}x{}".format(*found.source_size, *picture.size)
+                    found.notes.append(f"size change: {change} at frame {index}; scaled to the first size")
+                chunk = chunk or _new_chunk(views, *found.size)
+                convert(picture, views, found.size, [frames[filled] for frames in chunk])
+                filled += 1
+                if filled == len(chunk[0]):
+                    found.fps = geometry.fps or pace.fps
+                    yield chunk
+                    chunk, filled = [], 0
             else:
-                found.notes += source.notes
+                found.notes += source.notes + pace.notes(geometry.fps)
                 found.complete = True
+            found.fps = geometry.fps or pace.fps
             if filled:
                 yield [frames[:filled] for frames in chunk]
     except OSError as error:
@@ -112,10 +105,12 @@ def read_video(
     return np.concatenate([frames for (frames,) in chunks])
 
 
-def _frames(source: Container | FrameFolder, fps: float | None, found: Decoded) -> Iterator[Any]:
-    timed = with_times(source.frames(), source.fps)
+def _frames(
+    source: FrameSource, pace: Pace, fps: float | None, found: Decoded, on_progress: OnProgress
+) -> Iterator[Picture]:
+    timed = with_times(source.frames(on_progress), pace)
     if fps:
-        rows = ((frame, i / fps, number) for i, (frame, number) in enumerate(resample(timed, source.fps, fps)))
+        rows = ((frame, i / fps, number) for i, (frame, number) in enumerate(resample(timed, pace, fps)))
     else:
         rows = ((frame, seconds, number) for number, (frame, seconds) in enumerate(timed))
     for frame, seconds, number in rows:
@@ -126,13 +121,29 @@ def _frames(source: Container | FrameFolder, fps: float | None, found: Decoded) 
         yield frame
 
 
-def _output_size(geometry: Geometry, source_size: tuple[int, int]) -> tuple[int, int]:
-    size = geometry.output_size(*source_size)
+def _take_first(picture: Picture, source: FrameSource, geometry: Geometry, found: Decoded) -> None:
+    """The first frame decides the size of all."""
+    aspect = 1 / source.pixel_aspect if picture.orientation.transposes else source.pixel_aspect
+    size = geometry.output_size(*picture.size, aspect)
     try:
         check_flow_size(*size)
     except FlowprepError as error:
         raise VideoError("decode", f"{error} (a store that holds flow keeps its size, so use a new one then)") from None
-    return size
+    found.source_size, found.size = picture.size, size
+    found.choices = {
+        "stream": source.stream_rank,
+        "orientation": str(picture.orientation),
+        "mirrored": int(picture.orientation.is_mirrored),
+        "brightness": str(source.brightness or ""),
+        "width": size[0],
+        "height": size[1],
+    }
+    if not is_square(aspect) and geometry.size is None and geometry.short_side is None:
+        found.notes.append(
+            f"pixels that are not square: {aspect:.3g} times as wide as high; --short-side makes them square"
+        )
+    if source.brightness:
+        found.notes.append(f"stretched brightness: the values {source.brightness} are taken as black to white")
 
 
 def _new_chunk(views: Sequence[View], width: int, height: int) -> list[np.ndarray]:

@@ -1,76 +1,100 @@
-"""A folder of numbered images, with the interface of a video file."""
+"""A folder of numbered images as a source of frames."""
 
+import io
 import os
-import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 
 import cv2
+import imagesize
 import numpy as np
 
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_SOURCE_PIXELS
-from flowprep.video.sources import images_in
+from flowprep.slicing import ceil_div
+from flowprep.video.brightness import Brightness, choose_brightness
+from flowprep.video.frame_source import FrameSource, OnProgress
+from flowprep.video.pictures import Picture
+from flowprep.video.sequences import images_in, in_order
+
+_MOST_BRIGHTNESS_SAMPLES = 256
 
 
-class FrameFolder:
-    stream_number = 0
-
-    def __init__(self, path: str, fps: float) -> None:
-        names, self.notes = in_order(images_in(path))
+class FrameFolder(FrameSource):
+    def __init__(self, path: str, pattern: str, fps: float) -> None:
+        names, self.notes = in_order(images_in(path, pattern))
+        if not names:
+            raise VideoError(
+                "decode", f"no image in it fits {pattern!r}" if pattern else "the folder holds no videos or images"
+            )
         self.files, self.fps = [os.path.join(path, name) for name in names], fps
-        if not self.files:
-            raise VideoError("decode", "the folder holds no videos or images")
-
-    @cached_property
-    def size(self) -> tuple[int, int]:
-        height, width = read_image(self.files[0]).shape[:2]
-        return width, height
-
-    def close(self) -> None:
-        pass
+        with open(self.files[0], "rb") as file:
+            self.size = _declared_size(file, self.files[0])
 
     def estimated_frames(self) -> int:
         return len(self.files)
 
-    def frames(self) -> Iterator[tuple[str, None]]:
-        """Each image's path, so that a frame that is passed over is never read."""
-        return ((file, None) for file in self.files)
+    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, None]]:
+        if _read(self.files[0]).dtype != np.uint8:
+            self.brightness = choose_brightness(self._deep_samples(on_progress))
+        return ((_ImagePicture(file, self.brightness), None) for file in self.files)
+
+    def _deep_samples(self, on_progress: OnProgress) -> Iterator[np.ndarray]:
+        for file in (*self.files[:: ceil_div(len(self.files), _MOST_BRIGHTNESS_SAMPLES)], self.files[-1]):
+            on_progress()
+            yield _read(file)
 
 
-def in_order(names: list[str]) -> tuple[list[str], list[str]]:
-    """Image names by their numbers (2 before 10), and notes on what is odd. Raises VideoError if that is ambiguous."""
-    stems = {name: os.path.splitext(name)[0] for name in names}
-    if all(re.fullmatch(r"\d+(\.\d+)?", stem) for stem in stems.values()):
-        numbers: dict[str, tuple[float, ...]] = {name: (float(stem),) for name, stem in stems.items()}
-    else:
-        numbers = {name: tuple(map(int, re.findall(r"\d+", stem))) for name, stem in stems.items()}
-    ordered = sorted((name for name in names if numbers[name]), key=numbers.__getitem__)
-    if not ordered:
-        return names, []
-    # The last number counts the frames, unless there are so many that they are a date and time.
-    counters = [numbers[name] if len(numbers[name]) > 2 else numbers[name][-1:] for name in ordered]
-    if len(set(counters)) < len(ordered) and len({numbers[name][0] for name in ordered}) < len(ordered):
-        first = {counter: name for counter, name in zip(counters[::-1], ordered[::-1])}
-        one, other = next((first[counter], name) for counter, name in zip(counters, ordered) if first[counter] != name)
-        raise VideoError("decode", f"the folder mixes image sequences, such as {one} and {other}; keep one")
-    notes = [f"{name} has no number, and is left out" for name in names if not numbers[name]][:3]
-    steps = [numbers[later][-1] - numbers[earlier][-1] for earlier, later in pairwise(ordered)]
-    if 1 in steps and max(steps) > 1:
-        notes.append(f"the frame numbers have a gap after {ordered[steps.index(max(steps))]}")
-    return ordered, notes
+class _ImagePicture(Picture):
+    """Its file is read on first use, so a frame that is passed over never is."""
+
+    def __init__(self, path: str, brightness: Brightness | None) -> None:
+        self._path, self._brightness = path, brightness
+
+    @cached_property
+    def _image(self) -> np.ndarray:
+        return _read(self._path)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        height, width = self._image.shape[:2]
+        return width, height
+
+    def bgr(self) -> np.ndarray:
+        image = self._image
+        if self._brightness and image.dtype != np.uint8:
+            image = self._brightness.apply(image)
+        elif image.dtype == np.uint16 and not self._brightness:
+            image = (image >> 8).astype(np.uint8)
+        elif image.dtype != np.uint8 or self._brightness:
+            raise VideoError("decode", f"{os.path.basename(self._path)} has another bit depth than the first frame")
+        return cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image
 
 
-def read_image(path: str) -> np.ndarray:
-    """(H, W, 3) BGR, upright."""
-    data = np.fromfile(path, np.uint8)
+def _declared_size(file: io.BufferedIOBase, path: str) -> tuple[int, int]:
+    """From the header, so that a small file cannot claim gigabytes."""
+    width, height = imagesize.get(file, exif_rotation=False)
+    if min(width, height) <= 0:
+        raise _unreadable(path)
+    if width * height > MAX_SOURCE_PIXELS:
+        raise VideoError("decode", f"{os.path.basename(path)} has {width}x{height} pixels, past the limit of 8192x8192")
+    return width, height
+
+
+def _read(path: str) -> np.ndarray:
+    """(H, W) grey or (H, W, 3) BGR, upright, at its own bit depth."""
+    with open(path, "rb") as file:
+        _declared_size(file, path)
+        file.seek(0)
+        data = np.frombuffer(file.read(), np.uint8)
     try:
-        image = cv2.imdecode(data, cv2.IMREAD_COLOR)
+        image = cv2.imdecode(data, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
     except cv2.error:
         image = None
     if image is None:
-        raise VideoError("decode", f"{os.path.basename(path)} is not a readable image")
-    if image.shape[0] * image.shape[1] > MAX_SOURCE_PIXELS:
-        raise VideoError("decode", f"{os.path.basename(path)} is past the limit of 8192x8192")
+        raise _unreadable(path)
     return image
+
+
+def _unreadable(path: str) -> VideoError:
+    return VideoError("decode", f"{os.path.basename(path)} is not a readable image")

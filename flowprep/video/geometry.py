@@ -18,6 +18,11 @@ class View(NamedTuple):
 GREY, RGB = View(), View(colour=True)
 
 
+def is_square(pixel_aspect: float) -> bool:
+    """Rounding a resized video's width to an even number leaves its pixels up to 1% off."""
+    return abs(pixel_aspect - 1) <= 0.01
+
+
 @dataclass(frozen=True)
 class Geometry:
     """What is None stays the video's own."""
@@ -40,12 +45,13 @@ class Geometry:
         if self.fps is not None:
             object.__setattr__(self, "fps", positive_number("fps", self.fps, MAX_FPS))
 
-    def output_size(self, width: int, height: int) -> tuple[int, int]:
-        """The (width, height) for an upright source of this size."""
+    def output_size(self, width: int, height: int, pixel_aspect: float = 1.0) -> tuple[int, int]:
+        """The (width, height) for an upright source of this size. A short side is the shown picture's."""
         if self.short_side is None:
             return self.size or (width, height)
-        ratio = self.short_side / min(width, height)
-        return math.floor(width * ratio + 0.5), math.floor(height * ratio + 0.5)
+        shown_width = width if is_square(pixel_aspect) else width * pixel_aspect
+        ratio = self.short_side / min(shown_width, height)
+        return math.floor(shown_width * ratio + 0.5), math.floor(height * ratio + 0.5)
 
     def describe(self) -> str:
         """Records hold this text, so it must not change."""

@@ -8,32 +8,38 @@ from pathlib import Path
 
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_LIST_BYTES
-from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, readable_fingerprint, suffix_of
+from flowprep.video.search import Search, describe_passed_over
+from flowprep.video.sources import Place, Source, is_gone, path_of, readable_fingerprint, suffix_of
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
 
 
-def find_sources(inputs: Iterable[str | os.PathLike[str]], root: str | os.PathLike[str] | None = None) -> list[Source]:
+def find_sources(
+    inputs: Iterable[str | os.PathLike[str]], root: str | os.PathLike[str] | None = None, search: Search | None = None
+) -> list[Source]:
     """Every source in `inputs`, sorted by key. Keys are paths relative to `root`, or to the input or list's folder."""
     base = None if root is None else os.path.abspath(root)
     if base is not None and not os.path.isdir(base):
         raise FlowprepError(f"--root {root} is not a folder")
+    search = search or Search()
     sources: dict[str, Source] = {}
     for given in inputs:
         path = os.path.abspath(given)
-        if not os.fspath(given) or not os.path.exists(path):
+        if not os.fspath(given) or is_gone(path):
             raise FlowprepError(f"input {os.fspath(given)!r} does not exist; give videos, folders or list files")
         is_list = suffix_of(path) in LIST_SUFFIXES and not os.path.isdir(path)
-        found = list(_listed(path, base) if is_list else _given(path, base))
+        found = list(_listed(path, base, search) if is_list else _given(path, base, search))
         if not found:
+            holds = f" (passed over: {describe_passed_over(search.passed_over)})" if search.passed_over else ""
             raise FlowprepError(
-                f"no videos in {given}; give a folder or list of videos (.mp4, .avi, .webm, ...) or of frame folders"
+                f"no videos in {given}{holds}; give a folder, .tar, .zip or list of "
+                "videos (.mp4, .avi, .webm, ...), or of frame folders"
             )
         arguments = (path, "--root", base) if base else (path,)
         for source in found:
             source = source._replace(given=arguments)
             first = sources.setdefault(source.key, source)
-            if first.path != source.path and not _same_content(first.path, source.path):
+            if first.path != source.path and not _same_content(first.place, source.place):
                 raise FlowprepError(
                     f"{first.path} and {source.path} would both be stored as {source.key!r}; "
                     "give --root a folder above both"
@@ -56,12 +62,16 @@ def read_list(path: str) -> Iterator[tuple[int, str]]:
                 yield number, text
 
 
-def _given(path: str, root: str | None) -> Iterator[Source]:
-    for found in _search(path):
-        yield Source(_key(found, root or (os.path.dirname(path) if found == path else path), root), found)
+def _given(path: str, root: str | None, search: Search) -> Iterator[Source]:
+    """A file is keyed by its name, and so is an archive, ahead of its members' names."""
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    for found in search.find(path):
+        yield Source.at(
+            _key(path_of(found), root or (os.path.dirname(path) if path_of(found) == path else folder), root), found
+        )
 
 
-def _listed(path: str, root: str | None) -> list[Source]:
+def _listed(path: str, root: str | None, search: Search) -> list[Source]:
     folder, sources, any_exists = root or os.path.dirname(path), [], False
     for number, text in read_list(path):
         places = ((each, os.path.join(base, each)) for base in (folder, os.getcwd()) for each in _spellings(text))
@@ -76,7 +86,9 @@ def _listed(path: str, root: str | None) -> list[Source]:
             # A relative line that leads elsewhere is its own key, which stays the same wherever the data is copied.
             base = listed.removesuffix(re.sub(r"^(\.\./)+", "", os.path.normpath(spelling or text)))
         origin = f"{os.path.basename(path)} line {number}"
-        sources += [Source(_key(found, base, root), found, origin) for found in list(_search(listed)) or [listed]]
+        sources += [
+            Source.at(_key(path_of(found), base, root), found, origin) for found in search.find(listed) or [listed]
+        ]
     if sources and not any_exists:
         raise FlowprepError(f"no path in {path} exists (the first is {sources[0].path}); give --root their folder")
     return sources
@@ -106,30 +118,6 @@ def _key(path: str, folder: str, root: str | None) -> str:
     return "/".join(Path(path).parts[1:])
 
 
-def _search(path: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """`path` if it is no folder; else the videos and frame folders in it, at any depth, through links too."""
-    if not os.path.isdir(path):
-        yield path
-        return
-    real = os.path.realpath(path)
-    if real in above:
-        return
-    found, images = 0, 0
-    try:
-        entries = [entry for entry in os.scandir(path) if not entry.name.startswith((".", "__MACOSX", "lost+found"))]
-    except OSError as error:
-        raise FlowprepError(f"cannot list {path}: {error.strerror}; fix its permissions or move it away") from None
-    for entry in entries:
-        if entry.is_dir() or suffix_of(entry.name) in VIDEO_SUFFIXES:
-            for each in _search(entry.path, above | {real}) if entry.is_dir() else [entry.path]:
-                found += 1
-                yield each
-        else:
-            images += suffix_of(entry.name) in IMAGE_SUFFIXES
-    if images > 2 * found:  # a few images beside videos are their thumbnails
-        yield path
-
-
-def _same_content(first: str, second: str) -> bool:
+def _same_content(first: Place, second: Place) -> bool:
     one, other = readable_fingerprint(first), readable_fingerprint(second)
     return one is not None and other is not None and one.hash == other.hash

@@ -24,7 +24,9 @@ def probe(path: str, geometry: Geometry) -> Probe | None:
     with suppress(VideoError, OSError), closing(open_source(path, geometry.fps)) as source:
         frames = round(source.estimated_frames() * (geometry.fps or source.fps) / source.fps)
         if frames and all(source.size):
-            return Probe(frames, *geometry.output_size(*source.size), source.size[0] * source.size[1])
+            return Probe(
+                frames, *geometry.output_size(*source.size, source.pixel_aspect), source.size[0] * source.size[1]
+            )
     return None
 
 

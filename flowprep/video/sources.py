@@ -1,23 +1,37 @@
-"""Sources of frames, which are video files and frame folders, and how a changed one is recognised."""
+"""Sources, which are video files, members of archives and frame folders, and how a changed one is recognised."""
 
 import hashlib
-import io
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from typing import IO, NamedTuple
 
 import xxhash
 
 from flowprep.errors import VideoError
+from flowprep.video.archives import Member, member_at
+from flowprep.video.sequences import images_in
 
 VIDEO_SUFFIXES = frozenset(
     f".{suffix}"
-    for suffix in "3g2 3gp asf avi divx dv flv gif h264 m2ts m4v mj2 mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv y4m".split()  # noqa: SIM905, E501
+    for suffix in """
+        264 265 3g2 3gp 3gpp asf avc avi divx dv f4v flv gif h264 h265 h266 hevc ivf m1v m2t m2ts m2v m4v mj2 mjpeg mjpg
+        mkv mov mp4 mpe mpeg mpg mpv mts mxf nut obu ogm ogv qt rm rmvb ts vob vvc webm wmv wtv y4m
+    """.split()  # noqa: SIM905
 )
-IMAGE_SUFFIXES = frozenset((".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"))
 _SAMPLES, _SAMPLE_BYTES = 5, 1 << 15
 _READ_BYTES = 1 << 20
+
+
+class FrameSet(NamedTuple):
+    """The images of a folder that fit a pattern."""
+
+    path: str
+    pattern: str
+
+
+Place = str | Member | FrameSet  # where a video's frames are. A path alone will always do, except to give a pattern
 
 
 class Source(NamedTuple):
@@ -25,6 +39,18 @@ class Source(NamedTuple):
     path: str  # absolute
     origin: str = ""  # where a list names it, such as "train.txt line 7"
     given: tuple[str, ...] = ()  # the arguments of `extract` that lead to it
+    member: Member | None = None
+    frame_pattern: str = ""
+
+    @classmethod
+    def at(cls, key: str, place: Place, origin: str = "") -> "Source":
+        if isinstance(place, FrameSet):
+            return cls(key, place.path, origin, frame_pattern=place.pattern)
+        return cls(key, path_of(place), origin, member=place if isinstance(place, Member) else None)
+
+    @property
+    def place(self) -> Place:
+        return self.member or (FrameSet(self.path, self.frame_pattern) if self.frame_pattern else self.path)
 
 
 class Fingerprint(NamedTuple):
@@ -53,31 +79,72 @@ def suffix_of(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def images_in(folder: str) -> list[str]:
-    """The names of a folder's images, sorted as text."""
-    return sorted(name for name in os.listdir(folder) if suffix_of(name) in IMAGE_SUFFIXES and not name.startswith("."))
+def path_of(place: Place) -> str:
+    return place if isinstance(place, str) else place.path
 
 
-def size_and_time(path: str) -> tuple[int, int]:
-    """Bytes and modification time; for a frame folder, the total and the latest. Raises OSError and VideoError."""
-    status = os.stat(path)
-    if stat.S_ISDIR(status.st_mode):
-        statuses = [os.stat(os.path.join(path, name)) for name in images_in(path)]
-        return sum(each.st_size for each in statuses), max(each.st_mtime_ns for each in [status, *statuses])
-    if not stat.S_ISREG(status.st_mode):
+def locate(place: Place) -> Place:
+    """What `place` is now: a plain file's path, a Member or a FrameSet. Raises OSError and VideoError."""
+    if isinstance(place, Member):
+        return place.current()
+    if isinstance(place, FrameSet):
+        return place
+    try:
+        mode = os.stat(place).st_mode
+    except NotADirectoryError:
+        if member := member_at(place):
+            return member
+        raise
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise VideoError("read", "it is not a regular file")
-    return status.st_size, status.st_mtime_ns
+    return FrameSet(place, "") if stat.S_ISDIR(mode) else place
 
 
-def fingerprint(path: str, with_hash: bool = True, on_block: Callable[[], None] = lambda: None) -> Fingerprint:
+def is_gone(path: str) -> bool:
+    """Whether a source is surely not there. One that cannot be looked at, as for lack of permission, may be."""
+    try:
+        locate(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except (OSError, VideoError):
+        pass
+    return False
+
+
+def open_file(place: Place) -> IO[bytes]:
+    """A plain file, or a member of an archive."""
+    return place.open() if isinstance(place, Member) else open(path_of(place), "rb")
+
+
+def size_and_time(place: Place) -> tuple[int, int]:
+    """Bytes and modification time. Raises OSError and VideoError.
+
+    Frames have their total and the latest. A member has its archive's time, since its own is often made up.
+    """
+    with suppress(NotADirectoryError):  # a rerun asks this of every plain file, and one call answers it
+        if isinstance(place, str) and stat.S_ISREG((status := os.stat(place)).st_mode):
+            return status.st_size, status.st_mtime_ns
+    found = locate(place)
+    if isinstance(found, Member):
+        return found.size, found.archive_size_and_time[1]
+    folder = found if isinstance(found, FrameSet) else FrameSet(found, "")
+    statuses = [os.stat(os.path.join(folder.path, name)) for name in images_in(*folder)]
+    return sum(each.st_size for each in statuses), max(each.st_mtime_ns for each in [os.stat(folder.path), *statuses])
+
+
+def fingerprint(place: Place, with_hash: bool = True, on_block: Callable[[], None] = lambda: None) -> Fingerprint:
     """`on_block` is called as the hash gets on. Raises OSError and VideoError."""
-    size, mtime_ns = size_and_time(path)
+    found = locate(place)
+    size, mtime_ns = size_and_time(found)
     digest, whole = hashlib.sha256(str(size).encode()), xxhash.xxh3_128()
-    is_folder = os.path.isdir(path)
-    for name in images_in(path) if is_folder else [""]:
-        with open(os.path.join(path, name) if is_folder else path, "rb", buffering=0) as stream:
+    files: dict[str, Place] = {"": found}
+    sample_bytes = _SAMPLE_BYTES
+    if isinstance(found, FrameSet):
+        files, sample_bytes = {name: os.path.join(found.path, name) for name in images_in(*found)}, _SAMPLE_BYTES // 16
+    for name, file in files.items():
+        with open_file(file) as stream:
             length = stream.seek(0, os.SEEK_END)
-            for block in _sampled_blocks(stream, length, _SAMPLE_BYTES // 16 if is_folder else _SAMPLE_BYTES):
+            for block in _sampled_blocks(stream, length, sample_bytes):
                 digest.update(block)
             whole.update(b"%s/%d/" % (os.fsencode(name), length))  # the names of frames decide their order
             stream.seek(0)
@@ -87,23 +154,23 @@ def fingerprint(path: str, with_hash: bool = True, on_block: Callable[[], None] 
     return Fingerprint(size, mtime_ns, digest.hexdigest()[:32], whole.hexdigest() if with_hash else "")
 
 
-def readable_fingerprint(path: str, with_hash: bool = True) -> Fingerprint | None:
+def readable_fingerprint(place: Place, with_hash: bool = True) -> Fingerprint | None:
     """None for a source that cannot be read."""
     try:
-        return fingerprint(path, with_hash)
+        return fingerprint(place, with_hash)
     except (OSError, VideoError):
         return None
 
 
-def readable_size_and_time(path: str) -> tuple[int, int] | None:
+def readable_size_and_time(place: Place) -> tuple[int, int] | None:
     """None for a source that cannot be read."""
     try:
-        return size_and_time(path)
+        return size_and_time(place)
     except (OSError, VideoError):
         return None
 
 
-def _sampled_blocks(stream: io.FileIO, length: int, block_bytes: int) -> Iterator[bytes]:
+def _sampled_blocks(stream: IO[bytes], length: int, block_bytes: int) -> Iterator[bytes]:
     last_start = max(0, length - block_bytes)
     for start in sorted({last_start * number // (_SAMPLES - 1) for number in range(_SAMPLES)}):
         stream.seek(start)

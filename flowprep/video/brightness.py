@@ -1,0 +1,43 @@
+"""Bringing frames of more than 8 bits down to 8, in one way for a whole video."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+_OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
+_MOST_SAMPLED_PIXELS = 1 << 16
+_NEARLY_ALL_LEVELS = 1 << 15  # of 16 bits
+
+
+class Brightness(NamedTuple):
+    """The values that become black and white."""
+
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.low:.6g} to {self.high:.6g}"
+
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        levels = (image.astype(np.float32) - np.float32(self.low)) * np.float32(255 / (self.high - self.low))
+        return np.rint(np.clip(np.nan_to_num(levels), 0, 255)).astype(np.uint8)
+
+
+def choose_brightness(images: Iterable[np.ndarray]) -> Brightness | None:
+    """The range that uint16 or floating-point `images` use. None if their upper 8 bits will do."""
+    ranges, is_whole_numbers = [], True  # each image's least value, two percentiles, and its greatest
+    for image in images:
+        values = image.ravel()[:: 1 + 2 * (image.size // _MOST_SAMPLED_PIXELS)]
+        values, is_whole_numbers = values[np.isfinite(values)], image.dtype == np.uint16
+        if values.size:
+            ranges.append(np.percentile(values, [0, _OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT, 100]))
+    if not ranges:
+        return Brightness(0, 1)
+    least, low = np.min(ranges, axis=0)[:2].tolist()
+    high, greatest = np.max(ranges, axis=0)[2:].tolist()
+    if low == high:  # all that is not flat is small
+        low, high = least, greatest
+    if is_whole_numbers and high - low >= _NEARLY_ALL_LEVELS:
+        return None
+    return Brightness(low, high if high > low else low + 1)

@@ -1,0 +1,41 @@
+"""The seam between where frames come from and what is done with them. A video file is one, a frame folder another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from flowprep.video.brightness import Brightness
+from flowprep.video.pictures import Picture
+
+DEFAULT_FPS = 25.0
+OnProgress = Callable[[], None]  # called often while work goes on, so that a hang can be told from it
+
+
+class FrameSource(ABC):
+    """Opening and reading one raise VideoError and OSError.
+
+    Attributes
+    ----------
+    fps, size : as its header says; the size is before any turning, and zeros if it is not known
+    pixel_aspect : a pixel's width over its height, likewise
+    stream_rank : which of the file's video streams it is, from 0
+    brightness : how its frames are brought down to 8 bits, once the first has been read; None if in the usual way
+    notes : what was unusual about it, each as "kind: details"
+    """
+
+    fps: float
+    size: tuple[int, int]
+    pixel_aspect = 1.0
+    stream_rank = 0
+    brightness: Brightness | None = None
+    notes: list[str]
+
+    @abstractmethod
+    def estimated_frames(self) -> int:
+        """It may be wrong; 0 if it is not known."""
+
+    @abstractmethod
+    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, float | None]]:
+        """Each frame with its time stamp in seconds, in the order in which they are shown."""
+
+    def close(self) -> None:  # noqa: B027
+        pass

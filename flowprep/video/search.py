@@ -1,0 +1,129 @@
+"""Finding the videos and frame folders in a folder or archive, and saying what else is there."""
+
+import errno
+import fnmatch
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from flowprep.errors import FlowprepError, VideoError
+from flowprep.units import counted
+from flowprep.video.archives import UNPACK_ADVICE, Member, is_archive_name, is_packed_name, members_of
+from flowprep.video.sequences import is_image_name, look_like_frames
+from flowprep.video.sources import VIDEO_SUFFIXES, FrameSet, Place, suffix_of
+
+_HIDDEN = (".", "__MACOSX", "lost+found")
+_COMPRESSED = "compressed archive"
+_MOST_KINDS = 6
+
+
+class Search:
+    """`frame_pattern` chooses the images of frame folders.
+
+    Attributes
+    ----------
+    passed_over : the paths of what is no source, by what it is
+    """
+
+    def __init__(self, frame_pattern: str = "") -> None:
+        self._frame_pattern = frame_pattern
+        self.passed_over: dict[str, list[str]] = {}
+
+    def find(self, path: str) -> list[Place]:
+        """What `path` is or holds, at any depth and through links. It was named, so any images in it are frames."""
+        if os.path.isdir(path):
+            return list(self._in_folder(path, frozenset(), is_named=True))
+        if is_packed_name(path):
+            raise FlowprepError(f"{path} is a compressed archive, and {UNPACK_ADVICE}")
+        if not is_archive_name(path) or not os.path.isfile(path):
+            return [path]
+        try:
+            return list(self._in_archive(path, is_named=True))
+        except VideoError as error:
+            raise FlowprepError(f"{path}: {error}") from None
+
+    def _pass_over(self, path: str, what: str | None = None) -> None:
+        self.passed_over.setdefault(what or f"{suffix_of(path) or 'extensionless'} file", []).append(path)
+
+    def _in_folder(self, folder: str, above: frozenset[str], *, is_named: bool = False) -> Iterator[Place]:
+        real = os.path.realpath(folder)
+        if real in above:
+            self._pass_over(folder, "looping link")
+            return
+        try:
+            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(_HIDDEN)]
+        except OSError as error:
+            raise FlowprepError(
+                f"cannot list {folder}: {error.strerror}; fix its permissions or move it away"
+            ) from None
+        found, images = 0, []
+        for entry in entries:
+            if is_image_name(entry.name) and entry.is_file(follow_symlinks=False):  # by far the most, so it comes first
+                images.append(entry.name)
+            elif _loops(entry):
+                self._pass_over(entry.path, "looping link")
+            elif is_image_name(entry.name) and not entry.is_dir():
+                images.append(entry.name)
+            else:
+                for place in self._in_entry(entry, above | {real}):
+                    found += 1
+                    yield place
+        chosen = fnmatch.filter(images, self._frame_pattern) if self._frame_pattern else images
+        if chosen and ((is_named and not found) or look_like_frames(chosen, found)):
+            yield FrameSet(folder, self._frame_pattern) if self._frame_pattern else folder
+        else:
+            for name in images:
+                self._pass_over(os.path.join(folder, name))
+
+    def _in_entry(self, entry: os.DirEntry[str], above: frozenset[str]) -> Iterator[Place]:
+        if entry.is_dir():
+            yield from self._in_folder(entry.path, above)
+        elif suffix_of(entry.name) in VIDEO_SUFFIXES:
+            yield entry.path
+        elif is_archive_name(entry.name) and entry.is_file():
+            try:
+                yield from self._in_archive(entry.path)
+            except (OSError, VideoError):
+                yield entry.path  # its videos are missing, so it is to be a failure
+        else:
+            self._pass_over(entry.path, _COMPRESSED if is_packed_name(entry.name) else None)
+
+    def _in_archive(self, archive: str, *, is_named: bool = False) -> Iterator[Member]:
+        for name, member in members_of(archive).items():
+            if any(part.startswith(_HIDDEN) and part != ".." for part in name.split("/")):
+                continue
+            if member is None:
+                self._pass_over(f"{archive}/{name}", "archived link")
+            elif suffix_of(name) not in VIDEO_SUFFIXES:
+                self._pass_over(member.path)
+            elif not is_named and _is_unpacked(member):
+                self._pass_over(member.path, "already unpacked video")
+            else:
+                yield member
+
+
+def describe_passed_over(passed_over: Mapping[str, Sequence[str]]) -> str:
+    """Such as "3 .png files, such as /data/a.png; 1 looping link, /data/b"."""
+    kinds = sorted(passed_over.items(), key=lambda item: (-len(item[1]), item[0]))
+    text = "; ".join(
+        f"{counted(len(paths), what)}, {'such as ' * (len(paths) > 1)}{min(paths)}"
+        for what, paths in kinds[:_MOST_KINDS]
+    )
+    if len(kinds) > _MOST_KINDS:
+        text += f"; {counted(sum(len(paths) for _, paths in kinds[_MOST_KINDS:]), 'other file')}"
+    return text + (f" ({UNPACK_ADVICE})" if _COMPRESSED in passed_over else "")
+
+
+def _loops(entry: os.DirEntry[str]) -> bool:
+    try:
+        if entry.is_symlink():
+            entry.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
+def _is_unpacked(member: Member) -> bool:
+    """Archives are often left beside what was unpacked from them, there or in a folder of their name."""
+    folders = (os.path.dirname(member.archive), os.path.splitext(member.archive)[0])
+    paths = (os.path.join(folder, member.name) for folder in folders)
+    return any(os.path.isfile(path) and os.path.getsize(path) == member.size for path in paths)
