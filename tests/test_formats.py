@@ -13,6 +13,7 @@ import flowprep
 from flowprep.errors import DamagedStoreError, FlowprepError
 from flowprep.store import Annotations, Sample, Span, Store
 from flowprep.store.runs import run_folder
+from flowprep.video.pictures import Orientation
 from tests.support import (
     DATA,
     compact,
@@ -160,3 +161,48 @@ def test_the_docs_readers_need_no_flowprep(monkeypatch, tmp_path, codec, mark):
     assert "flowprep" not in example
     exec(example, names := {})
     np.testing.assert_array_equal(names["flow"], store["golf/a.avi"].flow(4, 5)[:])
+
+
+@pytest.mark.parametrize("kept_bytes", [None, 3000])
+def test_a_store_of_format_1_knows_its_losses_from_its_index(videos, tmp_path, call, kept_bytes):
+    store = sample("format1_raw", tmp_path)
+    before, (shard,) = contents(store), shards_of(store, RAW_KEYS[0])
+    shard.unlink() if kept_bytes is None else os.truncate(shard, kept_bytes)
+    assert RAW_KEYS[0] in Store(store).lost and Store(store).classes == ["run", "walk"]
+    assert call("verify", store)[0] == call("verify", store)[0] == 1
+    assert extract(videos, store).done and contents(store).keys() == before.keys() and call("verify", store)[0] == 0
+
+
+def test_unverified_flow_is_not_merged_or_made_to_look_verified(old, videos, tmp_path):
+    untouched = shutil.copytree(old, tmp_path / "untouched")
+    write_raw(videos / RAW_KEYS[0], 0, changed=[45])
+    extract(videos, old, strides=111)
+    with pytest.raises(FlowprepError, match="not known to be the same video"):
+        flowprep.copy([untouched, old], tmp_path / "merged")
+    flowprep.copy(old, tmp_path / "copy")
+    assert flowprep.copy(old, tmp_path / "copy").skipped == 2
+    os.utime(write_raw(videos / RAW_KEYS[0], 0), ns=(RAW_TIME_NS, RAW_TIME_NS))
+    assert extract(videos, tmp_path / "copy").unverified == RAW_KEYS[:1]
+
+
+@pytest.mark.parametrize("is_found_by", ["extract", "verify"])
+def test_flow_of_format_1_is_never_mixed_with_another_decoding(old, videos, tmp_path, monkeypatch, call, is_found_by):
+    assert call("verify", old, "--sources")[0] == 0
+    before = contents(old)
+    monkeypatch.setattr(Orientation, "of", lambda frame: Orientation(flips_x=True))  # which 0.1.0 would have ignored
+    if is_found_by == "verify":
+        status, output, _ = call("verify", old, "--sources")
+        assert status == 1 and output.count("Outdated: ") == 2 and contents(old) == before
+    extract(videos, old, strides=111 if is_found_by == "extract" else None)
+    strides = [110, 111] if is_found_by == "extract" else 110
+    fresh = extracted(videos, tmp_path / "fresh", strides=strides, size=(16, 16), preset="deep").path
+    assert contents(old) == contents(fresh) and not contents(old).items() >= before.items()
+    assert call("verify", old, "--sources")[0] == 0
+
+
+def test_a_video_that_release_010_could_not_decode_is_tried_once_more(tmp_path):
+    store, empty = sample("format1", tmp_path), tmp_path / "empty.mp4"
+    empty.touch()
+    known = Store(store).index.history("empty.mp4").newest.fingerprint
+    os.utime(empty, ns=(known.mtime_ns, known.mtime_ns))
+    assert [bool(extract(empty, store).stacks) for _ in range(2)] == [True, False]

@@ -108,7 +108,7 @@ def test_a_video_can_move_back_and_be_extended_on_the_way(videos, store):
     assert (report.moved, report.pairs, list(labels(store))) == ({"walk/2.avi": "run/2.avi"}, 0, KEYS)
 
 
-@pytest.mark.parametrize(("folder", "parts"), [("v", 2), ("w", 1)])
+@pytest.mark.parametrize(("folder", "parts"), [("v", 2), ("w", 1), ("w", 2)])
 def test_a_renamed_class_moves_in_parts_or_with_its_data_set(videos, store, tmp_path, folder, parts):
     os.rename(videos / "run", videos / "sprint")
     renamed = videos.rename(tmp_path / folder)
@@ -204,3 +204,44 @@ def test_a_first_run_in_parts_numbers_its_classes_in_order_and_new_ones_come_las
         1,
         2,
     ]
+
+
+@pytest.mark.parametrize("has_root", [False, True])
+def test_a_folder_name_that_is_used_again_replaces_nothing(videos, store, tmp_path, has_root):
+    before = contents(store)
+    extract(videos.rename(tmp_path / "w"), store)
+    compact(store)
+    write_lossless(videos / KEYS[0], panning(9, 20, 24, seed=5))
+    if has_root:
+        assert extract(videos, store, root=tmp_path).done == 1 and f"v/{KEYS[0]}" in labels(store)
+    else:
+        with pytest.raises(FlowprepError, match="another video"):
+            extract(videos, store)
+    assert contents(store).items() >= before.items()
+
+
+def test_a_move_inside_a_copy_of_the_data_set(videos, store, tmp_path):
+    copy = shutil.copytree(videos, tmp_path / "w")
+    extract(copy, store)
+    os.rename(copy / "run/2.avi", copy / "walk/2.avi")
+    assert extract(copy, store).moved == {"run/2.avi": "walk/2.avi"}
+
+
+def test_a_move_keeps_its_label_in_a_run_on_the_subfolder(videos, store):
+    os.rename(videos / "run/2.avi", videos / "walk/2.avi")
+    assert extract(videos / "walk", store).moved == {"run/2.avi": "walk/2.avi"} and extract(videos, store).skipped == 3
+
+
+def test_a_move_without_a_single_match_is_reported(videos, store):
+    shutil.copy(videos / "run/1.avi", videos / "run/twin.avi")
+    extract(videos, store)
+    os.rename(videos / "run", videos / "sprint")
+    report = extract(videos, store)
+    assert list(report.moved) == ["run/2.avi"] and "2 videos (run/1.avi, run/twin.avi)" in report.notes[0]
+
+
+def test_a_video_that_moves_out_of_its_annotations_is_reported(videos, store, tmp_path):
+    (tmp_path / "labels.csv").write_text("video,label\n" + "".join(f"{key},x\n" for key in KEYS))
+    extract([], store, annotations=tmp_path / "labels.csv")
+    os.rename(videos / "run/2.avi", videos / "run/two.avi")
+    assert extract(videos, store).notes == ["not in the annotations, and so no samples: 1 video (run/two.avi)"]

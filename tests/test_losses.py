@@ -10,7 +10,7 @@ import pytest
 
 import flowprep
 from flowprep.errors import DamagedStoreError
-from flowprep.store import Annotations, Sample, Store
+from flowprep.store import Annotations, Sample, Store, writer
 from flowprep.store.annotations import save_annotations
 from tests.support import compact, contents, extract, extracted, panning, shards_of, verify, write_lossless
 
@@ -77,7 +77,7 @@ def test_a_shard_that_was_published_just_before_a_kill_gets_its_receipt_later(ma
     assert list(Store(store).lost) == KEYS[:1]
 
 
-@pytest.mark.parametrize("name", ["shards", "receipts", "methods", "classes", "settings.json"])
+@pytest.mark.parametrize("name", ["shards", "receipts", "methods", "classes", "requests", "settings.json"])
 def test_a_copy_without_one_of_its_parts_does_not_pass(made, tmp_path, call, name):
     store = shutil.copytree(made / "flow", tmp_path / "flow", ignore=shutil.ignore_patterns(name))
     status, output, errors = call("verify", store)
@@ -150,3 +150,32 @@ def test_no_flipped_bit_in_the_index_changes_what_is_read(made, store):
     (store / "index.npz").write_bytes(data[:100])
     compact(store)
     assert len((store / "index.npz").read_bytes()) == len(data)
+
+
+def test_a_copy_without_its_tombstones_does_not_pass(store, call):
+    flowprep.remove(store, "run")
+    shutil.rmtree(store / "removals")
+    assert call("verify", store)[0] == 1
+
+
+def test_a_repair_is_as_fine_as_what_was_lost(made, tmp_path):
+    store = extracted(made / "videos", tmp_path / "store", codec="jpeg", gammas=[1, 0.3]).path
+    extract(made / "videos" / KEYS[0], store, codec="exact", precision=0.01)
+    compact(store)
+    before = contents(store)
+    for shard in shards_of(store):
+        shard.unlink()
+    assert extract(made / "videos", store).done == 3 and contents(store) == before and not Store(store).problems
+
+
+def test_compaction_spares_the_rest_of_a_video_whose_shard_is_away(tmp_path, monkeypatch):
+    video, store = write_lossless(tmp_path / "a.avi", panning(9, 20, 24)), tmp_path / "store"
+    monkeypatch.setattr(writer, "MOST_SHARD_BYTES", 0)
+    before = contents(extracted(video, store).path)
+    video.write_bytes(b"")
+    extract(video, store)
+    shard = store / "shards" / Store(store).index.version("a.avi").described.shard
+    away = shard.rename(tmp_path / "away")
+    compact(store)
+    away.rename(shard)
+    assert contents(store) == before

@@ -121,7 +121,7 @@ def test_remove_shows_and_asks(store, call, monkeypatch):
     assert call("remove", store, "run")[0] == 0 and "run/b.avi" not in flowprep.open_store(store)
 
 
-@pytest.mark.parametrize("arguments", [[], [""], ["run", "typo"], ["--stride", "3"], ["--method", "dis"]])
+@pytest.mark.parametrize("arguments", [[], [""], ["run", "typo"], ["--stride", "1,3"], ["--method", "dis"]])
 def test_a_mistaken_remove_removes_nothing(store, call, arguments):
     before = files_of(store)
     assert call("remove", store, *arguments, "--yes")[0] == 2 and files_of(store) == before
@@ -347,3 +347,39 @@ def test_a_command_that_dies_at_any_change_to_the_store_can_be_rerun(made, tmp_p
         assert contents(store) == after and Store(store).settings == Store(whole).settings
         assert verify(store).items == items and len(os.listdir(store / "shards")) == len(shards_of(store))
     assert fatal > 5
+
+
+def test_a_pattern_works_again_once_its_videos_are_back(made, store):
+    for _ in range(2):
+        assert flowprep.remove(store, "[r]un/?.avi").videos == ["run/b.avi"]
+        extract(made / "videos", store)
+
+
+def test_a_stack_stops_being_a_default_with_the_last_video_that_has_it(made, store):
+    extract(made / "videos/run", store, methods="dis", strides=2, gammas=1)
+    assert flowprep.remove(store, "run").defaults == [StackKey("dis", 2)]
+    assert StackKey("dis", 2) not in extract(made / "videos", store).stacks
+
+
+@pytest.mark.parametrize("reached_by", ["list", "link"])
+def test_missing_spares_a_second_disk_that_is_not_mounted(made, tmp_path, reached_by):
+    first, second = (
+        shutil.copytree(made / "videos" / name, tmp_path / f"disk_{name}" / name) for name in ("golf", "run")
+    )
+    given = first.parent
+    if reached_by == "list":
+        (given := tmp_path / "lists/all.txt").parent.mkdir()
+        given.write_text(f"{first}/a1.avi\n{second}/b.avi")
+    else:
+        (given / "run").symlink_to(second)
+    store = extracted(given, tmp_path / "store").path
+    second.parent.rename(tmp_path / "away")
+    with pytest.raises(FlowprepError, match="does not exist"):
+        flowprep.remove(store, missing=True)
+
+
+def test_copying_again_after_a_move_says_which_old_key_remains(made, tmp_path):
+    videos = shutil.copytree(made / "videos", tmp_path / "videos")
+    flowprep.copy(extracted(videos, tmp_path / "store").path, tmp_path / "copy")
+    os.rename(videos / "run/b.avi", videos / "golf/b.avi")
+    assert "(run/b.avi)" in flowprep.copy(extracted(videos, tmp_path / "store").path, tmp_path / "copy").notes[0]

@@ -11,7 +11,8 @@ from flowprep.units import format_bytes
 @click.command("verify")
 @shared.store_argument
 @click.option("--compact", is_flag=True, help="Also free the space of superseded and removed stacks.")
-def command(store: Path, compact: bool) -> int:
+@click.option("--sources", is_flag=True, help="Also decode the videos, and find those whose frames would now differ.")
+def command(store: Path, compact: bool, sources: bool) -> int:
     """Read a store back, say what is lost, and set damaged shards aside.
 
     Run the extract command again afterwards: it computes what they held.
@@ -29,6 +30,7 @@ def command(store: Path, compact: bool) -> int:
     if result.damaged:
         click.echo(f"They are now in {store / DAMAGED}; run extract again to replace them")
     echo_some([f"Lost: {problem}" for problem in result.problems])
+    outdated = _recheck(store) if sources else []
     if compact:
         with open_for_writing(store.absolute(), say) as destination, step_progress("Rewriting shards") as on_progress:
             freed_bytes, is_complete = compaction.compact(destination, on_progress=on_progress)
@@ -37,4 +39,14 @@ def command(store: Path, compact: bool) -> int:
     click.echo(
         f"{result.shards:,} shards checked, {len(result.damaged):,} damaged; {result.items:,} fields and frames read"
     )
-    return 1 if result.damaged or result.problems else 0
+    return 1 if result.damaged or result.problems or outdated else 0
+
+
+def _recheck(store: Path) -> list[str]:
+    from flowprep.pipeline.rechecking import recheck
+
+    with step_progress("Decoding videos") as on_progress:
+        outdated, unreadable = recheck(store, say, on_progress)
+    echo_some([f"Outdated: {key} has changed or decodes differently; run extract again" for key in outdated])
+    echo_some([f"Not checked: the source of {key} cannot be read" for key in unreadable])
+    return outdated

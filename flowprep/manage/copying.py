@@ -18,7 +18,7 @@ from flowprep.store.codecs import FlowCodec, flow_codec
 from flowprep.store.compaction import OnProgress
 from flowprep.store.filters import StackFilter
 from flowprep.store.history import History, Version
-from flowprep.store.keys import FLOW, Encoding, describe_stacks, methods_of
+from flowprep.store.keys import FLOW, Encoding, methods_of
 from flowprep.store.marker import output_marker
 from flowprep.store.records import Entry
 from flowprep.store.selection import Patterns, matching_keys
@@ -83,7 +83,7 @@ def copy(
         raise FlowprepError(f"the output {path} is one of the stores to copy, or inside one; give -o another folder")
     existing = [store for store in ([Store(path)] if output_marker(path) else []) if store.is_bound]  # one or none
     chosen = _chosen_videos(sources, match, split, fold)
-    settings = _merged_settings(list(chosen), existing, choice, named)
+    settings = _merged_settings(list(chosen), existing, choice)
     holders: dict[str, list[Store]] = {}
     for source, keys in chosen.items():
         for key in keys:
@@ -115,6 +115,9 @@ def copy(
         report.notes.append(
             f"jpeg flow stays jpeg, as it cannot be made lossless again: {counted(copier.kept_lossy, 'stack')}"
         )
+    if left_behind := _left_behind(chosen, existing):
+        which = f"{counted(len(left_behind), 'video')} ({some_of(left_behind)})"
+        report.notes.append(f"moved in their store, and still under the old key here too, until you remove it: {which}")
     report.store_bytes, report.seconds = size_on_disk(path), time.monotonic() - started
     return report
 
@@ -139,12 +142,9 @@ def _chosen_videos(
     return chosen
 
 
-def _merged_settings(
-    sources: Sequence[Store], existing: Sequence[Store], choice: _Choice, named: StackFilter
-) -> Settings:
+def _merged_settings(sources: Sequence[Store], existing: Sequence[Store], choice: _Choice) -> Settings:
     stored = {stack for source in sources for stack in source.settings.requested}
-    if not choice.stacks.passing(stored) or (named.flow and not named.passing(stored)):
-        raise NotStoredError(f"no stored stack fits those options; there is {describe_stacks(stored) or 'none'}")
+    choice.stacks.require_each_value(stored)
     bound = [*existing, *(store for store in sources if store.is_bound)]
     first, geometry = bound[0], bound[0].settings.geometry
     methods: dict[str, tuple[Store, dict[str, Any]]] = {}
@@ -175,15 +175,25 @@ def _require_same(what: str, one: Store, its: object, other: Store, others: obje
 
 
 def _refuse_different_videos(key: str, holders: Sequence[Store]) -> None:
-    if len(holders) > 1 and len(_together([_version(store, key) for store in holders]).versions) > 1:
+    """Without a hash, only the same size and time show that two stores have one video."""
+    versions = [store.index.version(key) for store in holders] if len(holders) > 1 else []
+    unhashed = {version.fingerprint for version in versions if not version.hash}
+    if versions and (len(_together(versions).versions) > 1 or len(unhashed) > 1):
         raise FlowprepError(
             f"{key!r} is not known to be the same video in {' and '.join(str(store.path) for store in holders)}; "
-            "leave it out with --match, or remove it from one"
+            "leave it out with --match, remove it from one or, if they are of release 0.1.0, run extract on both first"
         )
 
 
-def _version(store: Store, key: str) -> Version:
-    return History(store.index.live_entries(key)).current
+def _left_behind(chosen: dict[Store, list[str]], existing: Sequence[Store]) -> list[str]:
+    """Keys that the destination has from an earlier copy, of videos that have another key now."""
+    old_keys = set()
+    for target in existing:
+        for source, keys in chosen.items():
+            new = (key for key in keys if key not in target)
+            old_keys |= {entry.moved_from or "" for key in new for entry in source.index.version(key).entries}
+        old_keys = {key for key in old_keys if key in target and not any(key in source for source in chosen)}
+    return sorted(old_keys)
 
 
 def _together(versions: Sequence[Version]) -> History:
@@ -206,7 +216,7 @@ class _Copier:
 
     def copy(self, key: str, holders: Sequence[Store]) -> bool:
         """Copy the most faithful of each stack that the target lacks. False if there is nothing to write."""
-        versions = {store: _version(store, key) for store in holders}
+        versions = {store: store.index.version(key) for store in holders}
         best: dict[StackKey, tuple[Store, Encoding]] = {}
         for store, version in versions.items():
             for stack in self._choice.stacks.passing(version.stacks):

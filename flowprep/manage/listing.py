@@ -21,13 +21,13 @@ def ls(store: Store | str | os.PathLike[str], patterns: Patterns = None) -> list
     for sample in opened.samples:
         samples.setdefault(sample.video, []).append(sample)
     failures = {failure.key: failure.reason for failure in opened.failures}
-    rows = []
+    strides, rows = {stack.stride for stack in opened.settings.requested}, []
     # In the order of the shards, which is the quickest to read.
     for key in sorted(matching_keys(patterns, opened.videos), key=opened.index.places.__getitem__):
         video, own = opened[key], samples.get(key, [])
         labels = [opened.classes[label] for label in sorted({label for sample in own for label in sample.labels})]
         splits = [f"{role}_{name}" for name, role in sorted({pair for sample in own for pair in sample.splits.items()})]
-        notes = [*video.notes, *(f"too short for stride {stride}" for stride in video.dropped_strides)]
+        notes = [*video.notes, *(f"too short for stride {each}" for each in video.dropped_strides if each in strides)]
         if key in failures:
             notes.append(f"the last run failed: {failures[key]}")
         if key in opened.lost:

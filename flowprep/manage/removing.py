@@ -3,18 +3,19 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from flowprep.errors import FlowprepError, NotStoredError
+from flowprep.errors import FlowprepError
 from flowprep.limits import listed
 from flowprep.store import StackKey, Store
 from flowprep.store.compaction import OnProgress, compact
 from flowprep.store.filters import StackFilter
-from flowprep.store.history import History
-from flowprep.store.keys import describe_stacks
+from flowprep.store.history import History, Version
+from flowprep.store.records import Entry
 from flowprep.store.removals import Tombstone
-from flowprep.store.selection import Patterns, keys_like, matching_keys
+from flowprep.store.selection import Patterns, keys_like, keys_named, matching_keys
 from flowprep.store.writing import Say, open_for_writing
 from flowprep.video.sources import is_gone
 
@@ -59,16 +60,19 @@ def remove(
         raise FlowprepError("say what to remove: keys or patterns, --method, --stride, --gamma, --rgb or --missing")
     opened = Store(store)
     asked = json.dumps([patterns, vars(stacks), missing, lost])
-    is_rerun = any(tombstone.asked == asked for tombstone in opened.index.removals.tombstones.values())
-    keys = _chosen_keys(opened, patterns, missing, lost, is_rerun)
+    earlier = next((each for each in opened.index.removals.tombstones.values() if each.asked == asked), None)
+    known = _known_keys(opened)
+    named = frozenset(pattern for pattern in patterns if keys_named(pattern, known)) | (
+        earlier.named if earlier else set()
+    )
+    keys = _chosen_keys(opened, known, patterns, named if earlier else None, missing, lost)
     report = RemoveReport()
     if chooses_stacks:
         tombstone = _stack_tombstone(opened, keys, stacks, report)
         if not chooses_videos:  # then it holds for the videos that a running job is adding too
             tombstone = replace(tombstone, stacks_of=None)
-        if report.is_empty and keys and not is_rerun:
-            stored = describe_stacks(opened.settings.requested) or "none"
-            raise NotStoredError(f"no stored stack fits those options; the store has {stored}")
+        if keys and not earlier:
+            stacks.require_each_value({*report.stacks, *opened.settings.requested})
     else:
         tombstone = _video_tombstone(opened, keys, report)
     if dry_run or not (report.is_empty or confirm(report)):
@@ -78,18 +82,24 @@ def remove(
         with open_for_writing(opened.path, say) as destination:
             if not report.is_empty:
                 revision = max(tombstone.revision, opened.index.removals.next_revision())
-                replace(tombstone, revision=revision, asked=asked).write(opened.path)
+                replace(tombstone, revision=revision, asked=asked, named=named).write(opened.path)
             report.freed_bytes, report.is_freed = compact(destination, only_removed=True, on_progress=on_progress)
     return report
 
 
-def _chosen_keys(store: Store, patterns: list[str], missing: bool, lost: bool, is_rerun: bool) -> list[str]:
+def _known_keys(store: Store) -> set[str]:
     """Failed, unfinished and lost videos can be removed too."""
     index = store.index
     removed = {key for key in index.removals.affected(index.places) if index.history(key) is None}
-    known = (index.places.keys() - removed) | store.lost.keys()
-    if is_rerun and patterns:
-        keys = {key for pattern in patterns for key in _like_at_first(pattern, known)}
+    return (index.places.keys() - removed) | store.lost.keys()
+
+
+def _chosen_keys(
+    store: Store, known: set[str], patterns: list[str], named: Collection[str] | None, missing: bool, lost: bool
+) -> list[str]:
+    """A rerun has `named`: a key such as a[1].avi, once it is removed, must not become a pattern that fits a1.avi."""
+    if patterns and named is not None:
+        keys = {key for each in patterns for key in (keys_named if each in named else keys_like)(each, known)}
     else:
         keys = set(matching_keys(patterns or None, known))
     if lost:
@@ -99,29 +109,31 @@ def _chosen_keys(store: Store, patterns: list[str], missing: bool, lost: bool, i
     return sorted(keys)
 
 
-def _like_at_first(pattern: str, keys: set[str]) -> list[str]:
-    """A key such as a[1].avi, once it is removed, must not be taken for a pattern that fits a1.avi."""
-    return keys_like(pattern if "*" in pattern else pattern.replace("[", "[[]").replace("?", "[?]"), keys)
-
-
 def _gone_keys(store: Store, chosen: set[str]) -> set[str]:
-    """The keys whose sources are gone. Refuses if a whole input folder seems to be, as when a disk is not mounted."""
+    """The keys whose sources are gone. Refuses if a whole folder seems to be, as when a disk is not mounted."""
     gone: dict[str, History] = {}
     inhabited: set[str] = set()
     for history in store.index.histories():
-        present = [entry for entry in history.entries if not is_gone(entry.path)]
-        inhabited.update(entry.input_folder for entry in present)
+        present = [entry for entry in (*history.current.places, history.newest) if not is_gone(entry.path)]
+        inhabited.update(map(_home_folder, present))
         if not present and history.newest.key in chosen:
             gone[history.newest.key] = history
-    for history in gone.values():
-        folder = history.newest.input_folder
-        if history.is_visible and folder not in inhabited:
+    for key, history in gone.items():
+        folder = _home_folder(history.newest)
+        dangling = [each for each in Path(history.newest.path).parents if each.is_symlink() and not each.exists()]
+        if history.is_visible and (dangling or folder not in inhabited):
+            folder = str(dangling[0]) if dangling else folder
             state = "holds none of the store's videos" if os.path.isdir(folder) else "does not exist"
             raise FlowprepError(
-                f"the input folder {folder} {state}, so nothing is removed; mount it, run extract on it where it is "
-                "now, or name the videos without --missing"
+                f"the folder {folder} {state}, so nothing is removed; mount it, or name its videos, such as {key}, "
+                "without --missing"
             )
     return set(gone)
+
+
+def _home_folder(entry: Entry) -> str:
+    """Its input folder or, if a list gave its whole path, the folder that it is in."""
+    return os.path.dirname(entry.path) if entry.input_folder == "/" else entry.input_folder
 
 
 def _video_tombstone(store: Store, keys: list[str], report: RemoveReport) -> Tombstone:
@@ -129,8 +141,24 @@ def _video_tombstone(store: Store, keys: list[str], report: RemoveReport) -> Tom
     for history in store.index.histories(keys):
         revision = max(revision, history.newest.revision)
         report.stacks.update(history.current.stacks.keys())
+    staying = set(store.videos).difference(keys)
+    if staying:  # else the store keeps its defaults for the videos to come
+        defaults = store.settings.requested.intersection(report.stacks)
+        report.defaults = _unused(store, defaults, staying, Version.has)
     report.videos = keys
-    return Tombstone(revision, frozenset(keys))
+    return Tombstone(revision, frozenset(keys), defaults=frozenset(report.defaults))
+
+
+def _unused(
+    store: Store, stacks: Iterable[StackKey], keys: Collection[str], uses: Callable[[Version, StackKey], bool]
+) -> list[StackKey]:
+    """Those of `stacks` that none of the videos `keys` uses, or has lost."""
+    unused = set(stacks).difference(stack for key, lost in store.lost.items() if key in keys for stack in lost)
+    for history in store.index.histories(keys):
+        if not unused:
+            break
+        unused = {stack for stack in unused if not uses(history.current, stack)}
+    return sorted(unused)
 
 
 def _stack_tombstone(store: Store, keys: list[str], chosen: StackFilter, report: RemoveReport) -> Tombstone:
@@ -145,10 +173,6 @@ def _stack_tombstone(store: Store, keys: list[str], chosen: StackFilter, report:
         shown = stacks if history is None or key in store.lost else history.current.stacks.keys() or stacks
         if shown and going.issuperset(shown):  # nothing would be left of it
             report.videos.append(key)
-    defaults = chosen.passing(store.settings.requested) if keys else set()
-    for history in store.index.histories(store.index.places.keys() - set(keys)):
-        defaults.difference_update(history.current.stacks)
-        if not defaults:
-            break
-    report.defaults = sorted(defaults)
-    return Tombstone(revision, frozenset(report.videos), chosen, frozenset(keys), frozenset(defaults))
+    defaults, others = chosen.passing(store.settings.requested if keys else ()), store.index.places.keys() - set(keys)
+    report.defaults = _unused(store, defaults, others, lambda version, stack: stack in version.stacks)
+    return Tombstone(revision, frozenset(report.videos), chosen, frozenset(keys), frozenset(report.defaults))

@@ -1,6 +1,7 @@
 """Whether each source is the one that the store knows. A source is read only if its path, size or time has changed."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from flowprep.video.sources import Fingerprint, Place, Source, is_gone, readable
 
 # Given places, each with whether to hash all of it. None stands for a source that cannot be read.
 Fingerprinter = Callable[[Sequence[tuple[Place, bool]]], list[Fingerprint | None]]
+_SAMPLED_VIDEOS = 16
 
 
 class Comparison(NamedTuple):
@@ -18,7 +20,7 @@ class Comparison(NamedTuple):
     history: History | None = None
     version: Version | None = None  # the one that comes from this source; None if it is new or has changed
     fingerprint: Fingerprint | None = None  # of the source as it is; None if it is new or cannot be read
-    is_news: bool = False  # the store has no record of this version with this path and fingerprint
+    is_news: bool = False  # the store's newest record is of another path, time or version
     is_unverified: bool = False  # only a sample of the source is known to be unchanged
 
 
@@ -35,14 +37,16 @@ def compare(sources: Sequence[Source], index: Index, read: Fingerprinter, *, ado
             yield Comparison(source, history, history.current if history else None)
             continue
         latest = history.latest
-        seen = [entry.fingerprint for entry in latest.entries if entry.path == source.path]
+        seen = [entry.fingerprint for entry in latest.places if entry.path == source.path]
         known = next((fingerprint for fingerprint in seen if fingerprint.size_and_time == status), None)
         if (
             known
             and source.frame_pattern == latest.frame_pattern
             and (latest.hash or (latest.has_size_and_time(status) and not adopt))
         ):
-            yield Comparison(source, history, latest, known._replace(hash=latest.hash))
+            yield Comparison(
+                source, history, latest, known._replace(hash=latest.hash), latest.entries[0].path != source.path
+            )
         else:
             versions = (history.latest, history.current)
             doubtful.append(source)
@@ -59,21 +63,34 @@ def _compare_content(source: Source, history: History, fingerprint: Fingerprint 
         if version.is_from(fingerprint):
             return Comparison(source, history, version, fingerprint, is_news=True)
         if version.is_visible and not version.hash and version.digest == fingerprint.digest:
-            is_news = version is not history.latest or all(entry.path != source.path for entry in version.entries)
+            is_news = version is not history.latest or version.entries[0].path != source.path
             return Comparison(source, history, version, fingerprint.without_hash, is_news, is_unverified=True)
     return Comparison(source, history, None, fingerprint)
 
 
+def find_renamed_folders(listed: Sequence[Source], index: Index) -> set[str]:
+    """Input folders that are gone, and whose videos are `listed` from another. A few of each folder's tell."""
+    renamed, sampled = set[str](), Counter[str]()
+    for source in listed:
+        folder = source.path.removesuffix(source.key)
+        if sampled[folder] < _SAMPLED_VIDEOS and (history := index.history(source.key)):
+            sampled[folder] += 1
+            size, _ = readable_size_and_time(source.place) or (-1, -1)
+            renamed.update(entry.input_folder for entry in history.current.entries if entry.fingerprint.bytes == size)
+    return {folder for folder in renamed if not os.path.isdir(folder)}
+
+
 def refuse_another_video(source: Source, stored: Version, renamed_folders: set[str]) -> None:
     """A source that differs from the `stored` one may replace it only if it has taken that one's place."""
-    place = os.path.realpath(source.path)
-    if any(os.path.realpath(entry.path) == place for entry in stored.computed):
+    real = os.path.realpath(source.path)
+    here = [entry for entry in stored.places if os.path.realpath(entry.path) == real]
+    if any(entry.parts or entry.facts for entry in here):
         return
-    others = [entry for entry in stored.entries if os.path.realpath(entry.path) != place]
-    has_followed = len(others) < len(stored.entries) or any(entry.input_folder in renamed_folders for entry in others)
-    if not has_followed or not all(is_gone(entry.path) for entry in others):
-        other = next((entry for entry in others if not is_gone(entry.path)), others[0])
+    others = [entry for entry in stored.places if entry not in here]
+    present = [entry for entry in others if not is_gone(entry.path)]
+    has_followed = bool(here) or any(entry.input_folder in renamed_folders for entry in others)
+    if present or not has_followed:
         raise FlowprepError(
-            f"the store has {source.key!r} from {other.path}, and {source.path} is another video; give --root a "
-            "folder that makes its key differ, or first delete the stored one with: flowprep remove"
+            f"the store has {source.key!r} from {(present or others)[0].path}, and {source.path} is another video; "
+            "give --root a folder that makes its key differ, or first delete the stored one with: flowprep remove"
         )

@@ -25,7 +25,7 @@ def find_duplicates(sources: Sequence[Source], store: Store | None) -> dict[str,
     if store is not None and new:
         names = {os.path.basename(source.key) for source in new}
         for history in store.index.histories(sorted(key for key in stored if os.path.basename(key) in names)):
-            for entry in history.current.entries:
+            for entry in history.current.places:
                 owners.setdefault(place(entry.path), Source(entry.key, entry.path, given=tuple(entry.given)))
     duplicates = {}
     for source in sorted(new, key=lambda source: _links_in_key(source, real_folder)):

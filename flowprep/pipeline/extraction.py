@@ -16,7 +16,7 @@ from flowprep.pipeline.request import Request
 from flowprep.pipeline.runner import Observer, Where
 from flowprep.pipeline.store_run import RunOptions, StoreRun
 from flowprep.store.marker import read_marker
-from flowprep.store.summary import size_on_disk, span_notes
+from flowprep.store.summary import size_on_disk, span_notes, unlisted_notes
 from flowprep.video.geometry import Geometry
 from flowprep.video.inputs import find_sources
 from flowprep.video.search import Search
@@ -101,6 +101,8 @@ def extract(
                 from flowprep.datasets import attach
 
                 report.notes += attach(run.open().store, listing)
+            elif report.done or report.moved:
+                report.notes += unlisted_notes(run.store_now)
             if listing is not None or report.done:
                 report.notes += span_notes(run.store_now)
             report.store_bytes = size_on_disk(path)

@@ -1,7 +1,8 @@
 """A video that was moved or renamed takes its stacks with it."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowprep.pipeline.changes import Fingerprinter
@@ -15,21 +16,26 @@ from flowprep.video.sources import Fingerprint, Source, is_gone, readable_size_a
 
 class Move(NamedTuple):
     old_key: str
+    source: Source  # with its new key
     fingerprint: Fingerprint  # of the source in its new place
 
 
 def find_moves(
-    arrivals: Sequence[Source], listed: Collection[str], store: Store, renamed_folders: set[str], read: Fingerprinter
-) -> dict[str, Move]:
-    """By new key: the `arrivals` that are the only match of a stored video which is gone, and its only match."""
-    unlisted = set(store.videos).difference(listed) if arrivals and store.is_bound else set()
+    arrivals: Sequence[Source], listed: Sequence[Source], store: Store, renamed_folders: set[str], read: Fingerprinter
+) -> tuple[dict[str, Move], list[str]]:
+    """By their keys, the `arrivals` that are the only match of a stored video which is gone, and its only match.
+
+    Also the keys of the videos that are gone, and have several matches or share one.
+    """
+    unlisted = set(store.videos).difference(source.key for source in listed) if store.is_bound else set()
     if not unlisted:
-        return {}
+        return {}, []
+    folders = renamed_folders | {source.path.removesuffix(source.key) for source in listed}
     sizes = {source: status[0] for source in arrivals if (status := readable_size_and_time(source.place))}
     candidates = sorted(store.index.keys_by_source_size(set(sizes.values())) & unlisted)
     gone: dict[str, list[Version]] = {}  # by sampled digest
     for history in store.index.histories(candidates):
-        if _is_gone(history.current, renamed_folders):
+        if _has_left(history.current, folders):
             gone.setdefault(history.current.digest, []).append(history.current)
 
     # Sizes and then samples rule most arrivals out before any is read whole.
@@ -37,26 +43,44 @@ def find_moves(
     alike = [source for source, size in sizes.items() if size in gone_sizes]
     samples = read([(source.place, False) for source in alike])
     alike = [source for source, sample in zip(alike, samples) if sample and sample.digest in gone]
-    matches: dict[str, list[tuple[str, Fingerprint]]] = {}  # by old key
+    matches: dict[Version, list[tuple[Source, Fingerprint]]] = {}
     for source, fingerprint in zip(alike, read([(source.place, True) for source in alike])):
-        same = [each for each in gone.get(fingerprint.digest, ()) if each.is_from(fingerprint)] if fingerprint else []
-        if fingerprint and len(same) == 1:
-            matches.setdefault(same[0].entries[0].key, []).append((source.key, fingerprint))
-    return {key: Move(old_key, fingerprint) for old_key, ((key, fingerprint), *rivals) in matches.items() if not rivals}
+        for version in gone.get(fingerprint.digest, ()) if fingerprint else ():
+            if fingerprint and version.is_from(fingerprint):
+                matches.setdefault(version, []).append((source, fingerprint))
+    claims = Counter(source for found in matches.values() for source, _ in found)
+    moves, ambiguous = {}, []
+    for version, ((source, fingerprint), *rivals) in matches.items():
+        old = version.entries[0]
+        if rivals or claims[source] > 1:
+            ambiguous.append(old.key)
+        else:
+            moves[source.key] = Move(old.key, _keyed_as_before(source, old, store), fingerprint)
+    return moves, sorted(ambiguous)
 
 
-def _is_gone(version: Version, renamed_folders: set[str]) -> bool:
-    """A source whose whole input folder is gone may only be on a disk that is not mounted."""
-    if not all(is_gone(entry.path) for entry in version.entries):
-        return False
-    return any(entry.input_folder in renamed_folders or os.path.isdir(entry.input_folder) for entry in version.entries)
+def _has_left(version: Version, input_folders: set[str]) -> bool:
+    """Whether it is gone from one of this run's folders, or from all its places.
+
+    A source whose whole input folder is gone may only be on a disk that is not mounted.
+    """
+    gone = [entry for entry in version.places if is_gone(entry.path)]
+    if any(entry.input_folder in input_folders for entry in gone):
+        return True
+    return len(gone) == len(version.places) and any(os.path.isdir(entry.input_folder) for entry in gone)
+
+
+def _keyed_as_before(source: Source, old: Entry, store: Store) -> Source:
+    """A run on a subfolder has shorter keys. A video that moved into it must not lose the folder that is its label."""
+    key = source.path.removeprefix(old.input_folder)
+    is_own_key = source.path.startswith(old.input_folder) and key != source.key and key not in store
+    return source._replace(key=key, given=tuple(old.given)) if is_own_key else source
 
 
 def write_moved(store: Store, entry: Entry, writer: ShardWriter) -> None:
     """Copy the stacks of the video `entry.moved_from` as they are, under the key of `entry`."""
-    for history in store.index.histories([str(entry.moved_from)]):
-        version = history.current
-        video = writer.begin(entry, version.size)
-        for parts in version.stacks.values():
-            copy_parts(store.path, parts, writer, video)
-        end_as(store.path, version, writer, video, version.dropped_strides)
+    version = store.index.version(str(entry.moved_from))
+    video = writer.begin(entry, version.size)
+    for parts in version.stacks.values():
+        copy_parts(store.path, parts, writer, video)
+    end_as(store.path, version, writer, video, version.dropped_strides)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from flowprep.pipeline.changes import Comparison, Fingerprinter, compare, refuse_another_video
+from flowprep.pipeline.changes import Comparison, Fingerprinter, compare, find_renamed_folders, refuse_another_video
 from flowprep.pipeline.jobs import Job
 from flowprep.pipeline.moves import Move, find_moves
 from flowprep.store import Store
@@ -13,7 +13,7 @@ from flowprep.store.index import Index
 from flowprep.store.keys import StackKey
 from flowprep.store.records import Entry, Failure
 from flowprep.store.settings import Settings
-from flowprep.video.sources import Source
+from flowprep.video.sources import Source, is_gone
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Plan:
     moves: list[Entry] = field(default_factory=list)  # each under its new key, still without its stacks
     vacated: dict[str, int] = field(default_factory=dict)  # old keys of moved videos, with the revision of the move
     unverified: list[str] = field(default_factory=list)
+    ambiguous: list[str] = field(default_factory=list)  # keys that may have moved, but have no single match
 
 
 class Planner:
@@ -52,28 +53,32 @@ class Planner:
         if store is None:
             wanted = tuple(sorted(self._settings.requested))
             return Plan([Job(source, wanted, revision=self._revision) for source in share])
-        unmatched, renamed_folders = [], set[str]()
+        unmatched = []
         for each in compare(share, store.index, read, adopt=self._policy.adopts_hashes):
-            if each.history and each.version and each.version.is_visible:
-                if each.is_news and each.version.entries[0].path != each.source.path:
-                    renamed_folders.add(each.version.entries[0].input_folder)
+            if each.version and each.version.is_visible:
                 self._note_unfinished_move(each.version, store.index)
                 self._add(each)
             else:
                 unmatched.append(each)
+        if unmatched:
+            self._add_unmatched(unmatched, listed, store, read)
+        return self._plan
 
-        stored = set(store.videos) if unmatched else set()
+    def _add_unmatched(
+        self, unmatched: list[Comparison], listed: Sequence[Source], store: Store, read: Fingerprinter
+    ) -> None:
+        """Sources that are new, have changed, or are stored under another key."""
+        stored, renamed_folders = set(store.videos), find_renamed_folders(listed, store.index)
         arrivals = [each.source for each in unmatched if each.source.key in stored]
-        arrivals += [source for source in listed if source.key not in stored] if unmatched else []
-        moves = find_moves(arrivals, {source.key for source in listed}, store, renamed_folders, read)
+        arrivals += [source for source in listed if source.key not in stored]
+        moves, self._plan.ambiguous = find_moves(arrivals, listed, store, renamed_folders, read)
         for each in unmatched:
             if each.history and each.history.is_visible and each.version is None:
                 refuse_another_video(each.source, each.history.current, renamed_folders)
             if move := moves.get(each.source.key):
-                self._add_move(each, move, History(store.index.live_entries(move.old_key)).current)
+                self._add_move(move, store.index)
             else:
                 self._add(each)
-        return self._plan
 
     def _add(self, comparison: Comparison) -> None:
         source, history, version = comparison.source, comparison.history, comparison.version
@@ -94,8 +99,9 @@ class Planner:
         is_failure_over = failed is not None and own_failure is None and not missing
         if comparison.fingerprint and (comparison.is_news or is_failure_over):
             decoding = version.decoding | ({"frame_pattern": source.frame_pattern} if source.frame_pattern else {})
+            left = sorted(filter(is_gone, {entry.path for entry in version.places} - {source.path}))
             sighting = Entry(source.key, source.path, comparison.fingerprint, revision, given=source.given)
-            self._plan.sightings.append(replace(sighting, failure=own_failure, decoding=decoding))
+            self._plan.sightings.append(replace(sighting, failure=own_failure, decoding=decoding, left=left))
         if not missing:
             return
         is_old_failure = failed is not None and not failed.decoding  # of release 0.1.0, which could read less
@@ -106,9 +112,9 @@ class Planner:
         job = Job(source, missing, revision=revision + 1, with_hash=not comparison.is_unverified)
         self._plan.jobs += self._gaps(job._replace(known_failure=known_failure), version)
 
-    def _add_move(self, comparison: Comparison, move: Move, moved: Version) -> None:
-        source = comparison.source
-        revision = max(self._revision_for(comparison.history), moved.entries[0].revision + 1)
+    def _add_move(self, move: Move, index: Index) -> None:
+        source, moved = move.source, index.version(move.old_key)
+        revision = max(self._revision_for(index.history(source.key)), moved.entries[0].revision + 1)
         entry = Entry(source.key, source.path, move.fingerprint, revision, given=source.given)
         self._plan.moves.append(replace(entry, decoding=moved.decoding, moved_from=move.old_key))
         self._plan.vacated[move.old_key] = revision
@@ -130,7 +136,7 @@ class Planner:
         return all(entry.decoding.get("geometry", self._geometry) == self._geometry for entry in version.entries)
 
     def _lost(self, key: str) -> set[StackKey]:
-        return self._lost_stacks.get(key, set())
+        return set(self._lost_stacks.get(key, ()))
 
     def _wanted(self, key: str) -> frozenset[StackKey]:
         lost = self._lost(key)

@@ -11,7 +11,6 @@ from flowprep.errors import NotStoredError
 from flowprep.pipeline.report import Report
 from flowprep.pipeline.runner import Observer
 from flowprep.store import StackKey, Store
-from flowprep.store.history import History
 from flowprep.store.keys import Encoding, flow_stacks
 from flowprep.store.quantising import coarse_step_notes
 from flowprep.store.settings import Binding
@@ -74,11 +73,13 @@ def _missing(store: Store, key: str, wanted: set[StackKey]) -> Missing:
 
 def _derive(store: Store, key: str, missing: Missing, writer: ShardWriter, pool: Executor) -> Iterator[int]:
     """Write one video's stacks, and yield the number of fields read as it goes."""
-    version, video = History(store.index.live_entries(key)).current, store[key]
+    version, video = store.index.version(key), store[key]
     # It keeps the revision of what it is derived from, so that it never outranks a newer version of the video.
     newest = version.entries[0]
-    revision = max(newest.revision, store.index.removals.last_revision + 1)
-    entry = replace(newest, revision=revision, written_ns=0, decoding=version.decoding, moved_from=None)
+    removals, stacks = store.index.removals, (stack for targets in missing.values() for stack in targets)
+    is_removed = any(removals.has_stack(key, stack, newest.revision) for stack in stacks)
+    revision = removals.last_revision + 1 if is_removed else newest.revision
+    entry = replace(newest, revision=revision, written_ns=0, decoding=version.decoding, moved_from=None, left=())
     written = writer.begin(replace(entry, fingerprint=version.fingerprint, failure=None), version.size)
     for plain, targets in missing.items():
         yield from recode(video.stack(plain), targets, writer, written, pool)

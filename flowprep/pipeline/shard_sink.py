@@ -12,9 +12,12 @@ from flowprep.pipeline.jobs import Clip
 from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.keys import StackKey
 from flowprep.store.quantising import step_px
-from flowprep.store.records import Entry, Facts
+from flowprep.store.records import Decoding, Entry, Facts
 from flowprep.store.settings import Settings
 from flowprep.store.writer import Destination, OpenEntry, ShardWriter
+from flowprep.video.decode import Decoded
+from flowprep.video.geometry import Geometry
+from flowprep.video.sources import Source
 
 
 @contextmanager
@@ -25,6 +28,16 @@ def open_shard_sink(destination: Destination, settings: Settings) -> Iterator["S
         )
     with ShardWriter(destination) as writer:
         yield ShardSink(writer, settings)
+
+
+def decoding_of(source: Source, geometry: Geometry, found: Decoded) -> Decoding:
+    """How a video's frames are made, as far as it has been read."""
+    decoding: Decoding = {"geometry": geometry.describe(), **found.choices}
+    if source.frame_pattern:
+        decoding["frame_pattern"] = source.frame_pattern
+    if found.complete:
+        decoding["timing"] = found.timing_digest()
+    return decoding
 
 
 class ShardSink:
@@ -56,15 +69,13 @@ class ShardSink:
         else:
             frames = len(found.timestamps)
             facts = Facts(frames, *found.size, *found.source_size, found.fps, found.notes, clip.dropped_strides)
-            video.entry.decoding = video.entry.decoding | {"timing": found.timing_digest()}
+            video.entry.decoding = decoding_of(job.source, self.settings.geometry, found)
             self.writer.end(video, facts, found.timestamps, found.source_frames)
 
     def _entry(self, clip: Clip) -> OpenEntry:
         if id(clip) not in self._open:
             source = clip.job.source
             entry = Entry(source.key, source.path, clip.fingerprint, clip.job.revision, given=source.given)
-            entry.decoding = {"geometry": self.settings.geometry.describe(), **clip.decoded.choices}
-            if source.frame_pattern:
-                entry.decoding["frame_pattern"] = source.frame_pattern
+            entry.decoding = decoding_of(source, self.settings.geometry, clip.decoded)
             self._open[id(clip)] = self.writer.begin(entry, clip.decoded.size)
         return self._open[id(clip)]

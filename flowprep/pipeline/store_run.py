@@ -1,5 +1,6 @@
 """One `extract` on one store: plan, record what has moved, compute, and bring the store's books up to date."""
 
+import math
 import os
 import shutil
 import time
@@ -22,14 +23,15 @@ from flowprep.pipeline.runner import Observer, Where, plan_run, read_fingerprint
 from flowprep.pipeline.shard_sink import open_shard_sink
 from flowprep.store import Store
 from flowprep.store.classes import folder_of, with_new_classes
-from flowprep.store.keys import methods_of
+from flowprep.store.codecs import FLOW_CODECS
+from flowprep.store.keys import FLOW, methods_of
 from flowprep.store.marker import FORMAT_VERSION, output_marker
 from flowprep.store.quantising import DEFAULT_PRECISION_PX, coarse_step_notes
 from flowprep.store.removals import Tombstone
 from flowprep.store.settings import Binding, Settings
 from flowprep.store.writer import Destination, ShardWriter
 from flowprep.store.writing import open_for_writing, settle
-from flowprep.units import format_bytes
+from flowprep.units import counted, format_bytes, some_of
 from flowprep.video.sources import Source, readable_size_and_time
 
 
@@ -87,12 +89,20 @@ class StoreRun:
         report.moved = {str(entry.moved_from): entry.key for entry in plan.moves}
         report.stacks = sorted({stack for stacks in {job.stacks for job in plan.jobs} for stack in stacks})
 
+        if plan.ambiguous:
+            which = f"{counted(len(plan.ambiguous), 'video')} ({some_of(plan.ambiguous)})"
+            report.notes.append(
+                f"gone, but not taken for moved, as several files are equal: {which}; see: flowprep remove --missing"
+            )
+
         classes = self._classes(listed) if plan.jobs or plan.moves else []
         if not self._options.dry_run:
             self._record(plan, classes)
         if not plan.jobs:
             self._options.observer.message("Devices: none, as there is no flow to compute")
-        outcomes = self._compute(plan.jobs, classes, report)
+        outcomes: dict[str, Outcome] = {}
+        for settings, jobs in self._by_encoding(plan.jobs, policy):
+            outcomes |= self._compute(jobs, settings, classes, report)
         if self._options.dry_run:
             return report
         outcomes = self._complete_new_decodings(plan.jobs, outcomes, classes)
@@ -133,18 +143,34 @@ class StoreRun:
             Tombstone(max(plan.vacated.values()), frozenset(plan.vacated)).write(self._path)
         self._store = None
 
-    def _compute(self, jobs: list[Job], classes: list[str], report: Report) -> dict[str, Outcome]:
-        """The outcomes by key. The estimate goes into `report`."""
+    def _by_encoding(self, jobs: list[Job], policy: Policy) -> list[tuple[Settings, list[Job]]]:
+        """A repair stores a video as finely as it was before, unless the run names a codec or precision."""
+        own, groups = self._settings, dict[tuple[str, float], list[Job]]()
+        lost = self.store_now.lost if jobs and output_marker(self._path) and not policy.recomputes_coarser else {}
+        for job in jobs:
+            codec, precision = own.codec, own.precision
+            for stack, encoding in lost.get(job.source.key, {}).items():
+                if stack.kind is FLOW and not encoding.derived:
+                    earlier = stack.precision_of(encoding)
+                    precision = precision if math.isclose(earlier, precision) else min(precision, earlier)
+                    is_finer = FLOW_CODECS[encoding.codec].is_lossless and not FLOW_CODECS[codec].is_lossless
+                    codec = encoding.codec if is_finer else codec
+            groups.setdefault((codec, precision), []).append(job)
+        return [(replace(own, codec=codec, precision=precision), jobs) for (codec, precision), jobs in groups.items()]
+
+    def _compute(self, jobs: list[Job], settings: Settings, classes: list[str], report: Report) -> dict[str, Outcome]:
+        """The outcomes by key. The estimate is added to `report`."""
         if not jobs:
             return {}
-        options, settings = self._options, self._settings
+        options = self._options
         stored_methods = self.store_now.settings.methods if output_marker(self._path) else {}
         methods = stored_methods | settings.methods  # a repair may need one that this run did not name
         needed = {name: methods[name] for name in methods_of(report.stacks)}
         recipe = Recipe(settings.geometry, method_specs(needed), timeout_seconds=options.timeout_seconds)
         with plan_run(jobs, recipe, options.where, options.observer) as run:
-            report.estimated_pairs, report.estimated_seconds = run.pairs, run.seconds
-            report.estimated_bytes = _estimated_bytes(run.works, settings)
+            report.estimated_pairs += run.pairs
+            report.estimated_seconds += run.seconds
+            report.estimated_bytes += _estimated_bytes(run.works, settings)
             if options.dry_run:
                 return {}
             options.observer.message(report.describe_estimate())
@@ -169,7 +195,7 @@ class StoreRun:
         plan = Planner(self.store_now, self._settings, Policy(), self._revision).plan(waiting, waiting, self._read)
         report = Report(len(waiting), stacks=sorted({stack for job in plan.jobs for stack in job.stacks}))
         note = "new decoding: it decodes differently than before, so all of its stacks were computed again"
-        for key, outcome in self._compute(plan.jobs, classes, report).items():
+        for key, outcome in self._compute(plan.jobs, self._settings, classes, report).items():
             outcomes[key] = outcomes[key].followed_by(outcome._replace(notes=(*outcome.notes, note)))
         return outcomes
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from flowprep.store.files import names_in
 from flowprep.store.history import History, Version
-from flowprep.store.index import Index
 from flowprep.store.keys import methods_of
 from flowprep.store.reader import Store
 from flowprep.store.receipts import retire
@@ -43,13 +42,13 @@ def compact(
     index = store.index
     settle(store)
     freed_bytes = sum(_delete(path, shard) for shard in index.retired.intersection(names_in(path / SHARDS)))
-    wasteful = _wasteful_shards(index, only_removed)
+    wasteful = _wasteful_shards(store, only_removed)
     for done, (shard, entries) in enumerate(index.entries_by_shard(wasteful), 1):
         if not is_alone():
             return Compacted(freed_bytes, False)
         with ShardWriter(destination) as writer:
             for key in dict.fromkeys(entry.key for entry in entries):
-                for entry, survivor in _survivors(index, key):
+                for entry, survivor in _survivors(store, key):
                     if survivor and entry.shard == shard:
                         _copy(path, survivor, writer)
         retire(path, shard)
@@ -63,12 +62,12 @@ def compact(
     return Compacted(max(0, freed_bytes), True)
 
 
-def _wasteful_shards(index: Index, only_removed: bool) -> set[str]:
+def _wasteful_shards(store: Store, only_removed: bool) -> set[str]:
     """Those that hold a useless stack or a removed video, or nothing of use. A stale entry alone costs too little."""
-    wasteful, useful, seen = set(), set(), set()
+    index, wasteful, useful, seen = store.index, set(), set(), set()
     removed = index.removals.affected(index.places)
     for key in (key for key in index.places if key in removed or not only_removed):
-        for entry, survivor in _survivors(index, key):
+        for entry, survivor in _survivors(store, key):
             seen.add(entry.shard)
             if survivor:
                 useful.add(entry.shard)
@@ -77,10 +76,13 @@ def _wasteful_shards(index: Index, only_removed: bool) -> set[str]:
     return wasteful if only_removed else wasteful | (seen - useful)
 
 
-def _survivors(index: Index, key: str) -> Iterator[tuple[Entry, Entry | None]]:
+def _survivors(store: Store, key: str) -> Iterator[tuple[Entry, Entry | None]]:
     """Each entry of `key`, and what of it a reader or a later run can still use."""
+    index = store.index
     entries = list(index.entries(key))
     left = [index.removals.apply(entry) for entry in entries]
+    if key in store.lost or not index.expected.issuperset(index.damaged):
+        return zip(entries, left)  # what seems useless may be the rest of a stack, whose other shard can come back
     useful = _useful(History(filter(None, left))) if any(left) else {}
     return ((entry, useful.get(id(rest))) for entry, rest in zip(entries, left))
 
@@ -111,7 +113,13 @@ def _tells_something(entry: Entry, version: Version) -> bool:
     """Whether an entry matters even without its stacks."""
     has_dropped_strides = bool(entry.facts and entry.facts.dropped_strides)
     lends_its_hash = bool(entry.fingerprint.hash) and not all(each.fingerprint.hash for each in version.computed)
-    return entry is version.entries[0] or entry is version.described or has_dropped_strides or lends_its_hash
+    return (
+        entry is version.entries[0]
+        or entry is version.described
+        or bool(entry.left)
+        or has_dropped_strides
+        or lends_its_hash
+    )
 
 
 def _copy(store: Path, entry: Entry, writer: ShardWriter) -> None:

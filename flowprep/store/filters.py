@@ -1,11 +1,12 @@
 """Choosing stacks by the values of their options."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
+from flowprep.errors import NotStoredError
 from flowprep.limits import MAX_STRIDE, listed, positive_number, whole_number
-from flowprep.store.keys import FLOW, StackKey
+from flowprep.store.keys import FLOW, StackKey, describe_stacks
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,16 @@ class StackFilter:
             and (not self.gammas or stack.gamma in self.gammas)
             and (not self.scales or (stack.scale in self.scales and stack.gamma != 1))  # γ = 1 has no scale
         )
+
+    def require_each_value(self, stored: Collection[StackKey]) -> None:
+        """A value that fits none of the `stored` stacks is a mistake."""
+        options = {name: getattr(self, name) for name in ("methods", "strides", "gammas", "scales")}
+        changes: list[dict[str, Any]] = [{name: (value,)} for name, values in options.items() for value in values]
+        singles = [replace(self, rgb=False, **change) for change in changes]
+        if not all(each.passing(stored) for each in (self, *singles)):
+            raise NotStoredError(
+                f"no stored stack fits one of those options; there is {describe_stacks(stored) or 'none'}"
+            )
 
     def passing(self, stacks: Iterable[StackKey]) -> set[StackKey]:
         return {stack for stack in stacks if stack in self}

@@ -68,8 +68,11 @@ class Version:
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """For a copy of its stacks. Without a hash it is the oldest, so that what is unverified stays so."""
-        return self.entries[0].fingerprint._replace(hash=self.hash) if self.hash else self.computed[-1].fingerprint
+        """For a copy of its stacks. What is unverified stays so: records of several times get one that no file has."""
+        if self.hash:
+            return self.entries[0].fingerprint._replace(hash=self.hash)
+        newest = self.computed[0].fingerprint
+        return newest if self.has_size_and_time(newest.size_and_time) else newest._replace(mtime_ns=-1)
 
     @property
     def computed(self) -> list[Entry]:
@@ -77,9 +80,19 @@ class Version:
         return [entry for entry in self.entries if entry.parts or entry.facts]
 
     @property
+    def places(self) -> list[Entry]:
+        """The entries of the paths that the video has not left, newest first. A copied data set gives it several."""
+        places, left = [], set[str]()
+        for entry in self.entries:
+            if entry.path not in left:
+                places.append(entry)
+            left.update(entry.left)
+        return places
+
+    @property
     def located(self) -> Entry:
-        """The newest entry whose source is still there or, failing that, the newest."""
-        return next((entry for entry in self.entries if not is_gone(entry.path)), self.entries[0])
+        """The newest of those whose source is still there or, failing that, the newest."""
+        return next((entry for entry in self.places if not is_gone(entry.path)), self.entries[0])
 
     def has(self, stack: StackKey) -> bool:
         """Whether `stack` is whole, or the video is too short for it."""

@@ -12,16 +12,17 @@ import numpy as np
 
 from flowprep.errors import DamagedStoreError
 from flowprep.store.files import missing_file, names_in
-from flowprep.store.history import History
+from flowprep.store.history import History, Version
 from flowprep.store.index_cache import UNKNOWN, Block, Cache, Origin, blocks_of, load_cache, save_cache
 from flowprep.store.marker import FORMAT_VERSION, read_marker
-from flowprep.store.receipts import list_receipts
+from flowprep.store.receipts import Held, held_by, list_receipts, read_receipt
 from flowprep.store.records import Entry
 from flowprep.store.removals import Removals
-from flowprep.store.shard import SHARDS, ShardGoneError, read_manifest
+from flowprep.store.shard import SHARDS, ShardGoneError, check_length, read_manifest
 from flowprep.units import counted
 
 _SAVE_AFTER_SHARDS = 64
+_MOST_OPENED_SHARDS = 1000  # of format 1, whose sizes are not known, to see whether they are cut short
 
 
 class Index:
@@ -47,7 +48,7 @@ class Index:
     def _scan(self) -> bool:
         """False if a compaction took a shard away meanwhile. The order of the listings is the reverse of a writer's."""
         self.removals = Removals(self.store)
-        self.expected, self.retired = list_receipts(self.store)
+        self.expected, self.retired, self._tombstone_files = list_receipts(self.store)
         folder = os.path.join(self.store, SHARDS, "")
         names = {name for name in names_in(Path(folder)) if name.endswith(".h5")} - self.retired
         cache = load_cache(self.store, self.marker.format_version)
@@ -58,6 +59,8 @@ class Index:
         for name in sorted(names):
             try:
                 size, known_size = os.stat(folder + name).st_size, cache.sizes.get(name)
+                if known_size == UNKNOWN and len(names) <= _MOST_OPENED_SHARDS:
+                    check_length(self.store, name)
                 if known_size in (size, UNKNOWN):
                     self.shards[name] = size
                     continue
@@ -70,6 +73,9 @@ class Index:
                     return False
             except DamagedStoreError as error:
                 self.damaged[name] = str(error)
+        if self.marker.format_version == 1:  # it has no receipts, but its cache knows what was there
+            self.expected = set(cache.sizes)
+        self._cached_blocks = cache.blocks if self.marker.format_version == 1 else []
         self._origins = {name: cache.origins[name] for name in self.shards}
         kept = [block for block in cache.blocks if block.shard in self.shards and block.shard not in unread]
         self.blocks, self._unread = kept + new_blocks, len(unread)
@@ -84,13 +90,18 @@ class Index:
                 f"{self.store / SHARDS} holds {counted(len(foreign), 'shard')} of another store, such as {foreign[0]}; "
                 "move them back, and merge stores with: flowprep copy"
             )
-        for name in sorted({name for origin in set(self._origins.values()) for name in origin.needs}):
+        needed = {name for origin in set(self._origins.values()) for name in origin.needs}
+        for name in sorted(needed | self._tombstone_files):
             if not (self.store / name).exists():
                 raise missing_file(self.store / name)
 
     def history(self, key: str) -> History | None:
         entries = self.live_entries(key)
         return History(entries) if entries else None
+
+    def version(self, key: str) -> Version:
+        """The one that readers see, of a key that has a history."""
+        return History(self.live_entries(key)).current
 
     def live_entries(self, key: str) -> list[Entry]:
         """Without what has been removed."""
@@ -115,6 +126,13 @@ class Index:
                 blocks.setdefault(block.shard, []).append(block)
         for shard, own in blocks.items():
             yield shard, [Entry.from_json(json.loads(line), shard) for block in own for line in block.lines]
+
+    def held_by(self, shard: str) -> list[Held]:
+        """What an expected shard should hold."""
+        if self.marker.format_version > 1:
+            return read_receipt(self.store, shard)
+        lines = (line for block in self._cached_blocks if block.shard == shard for line in block.lines)
+        return held_by(Entry.from_json(json.loads(line), shard) for line in lines)
 
     def doubtful_keys(self) -> set[str]:
         """The keys that need their history looked at. Every other key is a visible video with no failure."""

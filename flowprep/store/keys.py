@@ -108,6 +108,10 @@ class StackKey(NamedTuple):
         """How a run with this codec and precision stores it."""
         return Encoding(self.kind.codec(codec).name, self.kind.step_px(precision, self.correction, width, height))
 
+    def precision_of(self, encoding: Encoding) -> float:
+        """The precision that gives it this step."""
+        return encoding.step_px / min(1, self.gamma)
+
     def __str__(self) -> str:
         return describe_stacks([self])
 

@@ -76,10 +76,10 @@ class Store:
 
     @cached_property
     def lost(self) -> Lost:
-        """For each video that has lost something with a missing or damaged shard, the stacks that it has lost."""
+        """For each video that has lost something with a missing or damaged shard, those stacks with their encodings."""
         lost: Lost = {}
         for key, stacks in (item for each in self.lost_by_shard.values() for item in each.items()):
-            lost.setdefault(key, set()).update(stacks)
+            lost.setdefault(key, {}).update(stacks)
         return dict(sorted(lost.items()))
 
     @property
@@ -103,7 +103,7 @@ class Store:
     @cached_property
     def folder_classes(self) -> list[str]:
         """The classes that the videos' folders stand for, in the order of their numbers."""
-        return with_new_classes(load_classes(self.path), self.videos)
+        return with_new_classes(load_classes(self.path), [*self.videos, *self.lost])
 
     @cached_property
     def annotations(self) -> Annotations:

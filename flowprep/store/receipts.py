@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flowprep.store.files import names_in, read_json, write_file, write_json
-from flowprep.store.keys import StackKey
+from flowprep.store.keys import Encoding, StackKey
 from flowprep.store.records import Entry
 
-RECEIPTS = "receipts"
-_RECEIPT, _RETIREMENT = ".json", ".retired"
+RECEIPTS, REMOVALS = "receipts", "removals"
+_RECEIPT, _RETIREMENT, _REMOVAL = ".json", ".retired", ".removal"
 
 
 class Held(NamedTuple):
@@ -18,18 +18,31 @@ class Held(NamedTuple):
     key: str
     revision: int
     stacks: list[StackKey]
+    encodings: list[Encoding]  # of each
 
 
-def list_receipts(store: Path) -> tuple[set[str], set[str]]:
-    """The shards that should exist, and those that have been retired."""
+def list_receipts(store: Path) -> tuple[set[str], set[str], set[str]]:
+    """The shards that should exist, those that have been retired, and the tombstones' files that should exist."""
     names = names_in(store / RECEIPTS)
     retired = {name.removesuffix(_RETIREMENT) for name in names if name.endswith(_RETIREMENT)}
-    return {name.removesuffix(_RECEIPT) for name in names if name.endswith(_RECEIPT)} - retired, retired
+    expected = {name.removesuffix(_RECEIPT) for name in names if name.endswith(_RECEIPT)} - retired
+    return expected, retired, {f"{REMOVALS}/{name.removesuffix(_REMOVAL)}" for name in names if name.endswith(_REMOVAL)}
 
 
-def write_receipt(store: Path, shard: str, entries: Iterable[Entry]) -> None:
-    computed = (entry for entry in entries if entry.parts or entry.facts)
-    held = [Held(entry.key, entry.revision, sorted({part.stack for part in entry.parts})) for entry in computed]
+def note_tombstone(store: Path, name: str) -> None:
+    write_file(store / RECEIPTS / (name + _REMOVAL), b"")
+
+
+def held_by(entries: Iterable[Entry]) -> list[Held]:
+    held = []
+    for entry in entries:
+        if entry.parts or entry.facts:
+            encodings = {part.stack: part.encoding for part in entry.parts}
+            held.append(Held(entry.key, entry.revision, list(encodings), list(encodings.values())))
+    return held
+
+
+def write_receipt(store: Path, shard: str, held: list[Held]) -> None:
     write_json(store / RECEIPTS / (shard + _RECEIPT), held, indent=None)
 
 

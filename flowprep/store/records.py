@@ -82,6 +82,7 @@ class Entry:
     given: Sequence[str] = ()  # the arguments of `extract` that led to it
     decoding: Decoding = field(default_factory=dict)
     moved_from: str | None = None  # the key that the video had before
+    left: Sequence[str] = ()  # earlier paths of the video that were gone when it was seen at this one
 
     @property
     def input_folder(self) -> str:
@@ -96,6 +97,7 @@ class Entry:
             "fingerprint": self.fingerprint._asdict(),
             "decoding": self.decoding,
             "moved_from": self.moved_from,
+            "left": self.left,
             "revision": self.revision,
             "written_ns": self.written_ns,
             "video": self.facts and self.facts._asdict(),
@@ -118,6 +120,7 @@ class Entry:
             entry["given"],
             entry.get("decoding", {}),
             entry.get("moved_from"),
+            entry.get("left", ()),
         )
 
 
@@ -172,6 +175,7 @@ class EntryJson(TypedDict):
     fingerprint: _FingerprintJson
     decoding: NotRequired[Decoding]
     moved_from: NotRequired[str | None]
+    left: NotRequired[list[str]]
     revision: int
     written_ns: int
     video: _FactsJson | None

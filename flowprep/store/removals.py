@@ -10,9 +10,8 @@ from pathlib import Path
 from flowprep.store.files import json_files, read_json, write_file
 from flowprep.store.filters import StackFilter
 from flowprep.store.keys import StackKey
+from flowprep.store.receipts import REMOVALS, note_tombstone
 from flowprep.store.records import Entry
-
-_REMOVALS = "removals"
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,14 @@ class Tombstone:
     stacks_of: frozenset[str] | None = frozenset()  # from these keys, or with None from all and from the defaults
     defaults: frozenset[StackKey] = frozenset()  # stacks that later runs no longer compute unasked
     asked: str = ""  # the command's arguments, by which a rerun is told from a mistake
+    named: frozenset[str] = frozenset()  # those of its patterns that were plain keys or folders, and stay so in a rerun
     is_pending: bool = True  # what it removes may still be in a shard
 
     def write(self, store: Path, name: str | None = None) -> None:
         text = json.dumps(self, default=lambda value: sorted(value) if isinstance(value, frozenset) else vars(value))
-        write_file(store / _REMOVALS / (name or f"{uuid.uuid4().hex[:16]}.json"), text.encode())
+        name = name or f"{uuid.uuid4().hex[:16]}.json"
+        write_file(store / REMOVALS / name, text.encode())
+        note_tombstone(store, name)
 
     def has_stack(self, key: str, stack: StackKey) -> bool:
         return (self.stacks_of is None or key in self.stacks_of) and stack in self.stacks
@@ -43,7 +45,7 @@ class Removals:
 
     def __init__(self, store: Path) -> None:
         self._store = store
-        self.tombstones = {path.name: read_json(path, Tombstone) for path in json_files(store / _REMOVALS)}
+        self.tombstones = {path.name: read_json(path, Tombstone) for path in json_files(store / REMOVALS)}
         self.pending: list[Tombstone] = [each for each in self.tombstones.values() if each.is_pending]
         self.last_revision = max((tombstone.revision for tombstone in self.tombstones.values()), default=0)
 

@@ -15,15 +15,23 @@ from flowprep.units import counted, some_of
 Patterns = Iterable[str] | str | None
 
 
+def keys_named(name: str, keys: Collection[str]) -> list[str]:
+    """The key that is `name`, or else those in the folder that it names."""
+    if name in keys:
+        return [name]
+    text = _plain(name)
+    return [key for key in keys if f"{_composed(key)}/".startswith(f"{text}/")] if text else []
+
+
 def keys_like(pattern: str, keys: Collection[str]) -> list[str]:
-    """The key that is `pattern`; else those in the folder that it names; else those that its wildcards fit."""
-    if pattern in keys:
-        return [pattern]
-    text = _composed(pattern).removeprefix("./").rstrip("/")
-    composed = {key: _composed(key) for key in keys}
-    literal = [key for key, plain in composed.items() if plain == text or plain.startswith(text + "/")]
+    """Those that `pattern` names or, if it names none, those that its wildcards fit."""
+    text = _plain(pattern)
     fits = re.compile(f"{fnmatch.translate(text)}|{fnmatch.translate(text + '/*')}").match
-    return (literal or [key for key, plain in composed.items() if fits(plain)]) if text else []
+    return keys_named(pattern, keys) or [key for key in keys if text and fits(_composed(key))]
+
+
+def _plain(pattern: str) -> str:
+    return _composed(pattern).removeprefix("./").rstrip("/")
 
 
 def matching_keys(patterns: Patterns, keys: Collection[str]) -> list[str]:

@@ -115,8 +115,8 @@ class Binding:
 
 def needed_files(store: Path, methods: Iterable[str]) -> list[str]:
     """The files without which stacks of these methods would be misread or extended wrongly."""
-    classes = [path.relative_to(store).as_posix() for path in class_files(store)[-1:]]
-    return [_SETTINGS_FILE, *classes, *map(_method_file, methods)]
+    paths = [*class_files(store)[-1:], *json_files(store / _REQUESTS)]
+    return [_SETTINGS_FILE, *(path.relative_to(store).as_posix() for path in paths), *map(_method_file, methods)]
 
 
 def unbind_method(store: Path, name: str) -> None:

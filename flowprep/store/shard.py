@@ -93,6 +93,12 @@ def open_shard(store: Path, shard: str) -> Iterator[h5py.File]:
         yield file
 
 
+def check_length(store: Path, shard: str) -> None:
+    """HDF5 refuses to open a file that is shorter than its header says."""
+    with reporting_damage(store, shard):
+        _open(store, shard)
+
+
 def read_manifest(store: Path, shard: str) -> Manifest:
     with open_shard(store, shard) as file:
         version = int(file.attrs["format_version"])

@@ -77,6 +77,15 @@ def summarise(store: Store) -> dict[str, Any]:
     }
 
 
+def unlisted_notes(store: Store) -> list[str]:
+    """A note for the user if the attached annotations leave some videos out."""
+    if not (store.path / ANNOTATIONS_FILE).exists():
+        return []
+    unlisted = sorted(set(store.videos).difference(sample.video for sample in store.samples))
+    which = f"{counted(len(unlisted), 'video')} ({some_of(unlisted)})"
+    return [f"not in the annotations, and so no samples: {which}"] if unlisted else []
+
+
 def span_notes(store: Store) -> list[str]:
     """A note for the user if some samples' spans reach past the end of their videos."""
     if not (store.path / ANNOTATIONS_FILE).exists():

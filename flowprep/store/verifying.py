@@ -11,7 +11,6 @@ from flowprep.devices.hardware import count_cores
 from flowprep.errors import DamagedStoreError
 from flowprep.store.compaction import OnProgress
 from flowprep.store.reader import Store
-from flowprep.store.receipts import read_receipt
 from flowprep.store.records import Entry
 from flowprep.store.shard import ShardGoneError, open_shard, read_checked, read_manifest
 from flowprep.store.writing import Say, open_for_writing, set_aside, settle
@@ -62,9 +61,9 @@ def verify(path: Path, say: Say = lambda text: None, on_progress: OnProgress = l
 def _check_side_files(store: Store) -> None:
     """Opening the store has read the others."""
     _ = store.annotations, store.folder_classes
-    for shard in store.index.expected:
+    for shard in store.index.expected if store.index.marker.id else ():
         with suppress(FileNotFoundError):  # it has just been retired
-            read_receipt(store.path, shard)
+            store.index.held_by(shard)
 
 
 def _check_shard(store: Path, shard: str) -> int:

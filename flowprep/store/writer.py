@@ -19,7 +19,7 @@ from flowprep.store.datasets import PartWriter, start_part
 from flowprep.store.files import publish
 from flowprep.store.keys import Encoding, StackKey, methods_of
 from flowprep.store.marker import FORMAT_VERSION
-from flowprep.store.receipts import RECEIPTS, write_receipt
+from flowprep.store.receipts import RECEIPTS, held_by, write_receipt
 from flowprep.store.records import Entry, Facts, Part
 from flowprep.store.settings import Binding, needed_files
 from flowprep.store.shard import SHARDS
@@ -141,7 +141,7 @@ class ShardWriter:
             (store / folder).mkdir(exist_ok=True)
         publish(self._path, store / SHARDS / name)
         self._file = None
-        write_receipt(store, name, self._entries)
+        write_receipt(store, name, held_by(self._entries))
 
     def _bind(self) -> list[str]:
         """Bind the run's settings if the shard has a stack, and return the files that it then needs."""

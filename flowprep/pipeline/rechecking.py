@@ -1,0 +1,63 @@
+"""Looking for stored videos that would not give the same frames again: `flowprep verify --sources`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from flowprep.devices.hardware import count_cores
+from flowprep.errors import VideoError
+from flowprep.limits import MAX_FRAMES
+from flowprep.pipeline.shard_sink import decoding_of
+from flowprep.slicing import slices
+from flowprep.store import Store
+from flowprep.store.compaction import OnProgress
+from flowprep.store.history import History
+from flowprep.store.records import Entry
+from flowprep.store.writer import ShardWriter
+from flowprep.store.writing import Say, open_for_writing
+from flowprep.video.decode import Decoded, decode
+from flowprep.video.sources import Source, fingerprint
+
+_VIDEOS_AT_ONCE = 256
+
+
+class Rechecked(NamedTuple):
+    outdated: list[str]  # keys that the next `extract` computes again
+    unreadable: list[str]
+
+
+def recheck(path: Path, say: Say, on_progress: OnProgress) -> Rechecked:
+    """Decode every source. One that differs is recorded as a new version with no stacks, which hides nothing."""
+    store, result, sightings = Store(path), Rechecked([], []), []
+    with ThreadPoolExecutor(count_cores()) as pool:
+        for some in slices(len(store), _VIDEOS_AT_ONCE):
+            keys = store.videos[some]
+            for key, entry in zip(keys, pool.map(lambda key: _look_again(store, key), keys)):
+                if entry is None:
+                    result.unreadable.append(key)
+                elif len(History([*store.index.version(key).entries, entry]).versions) > 1:
+                    result.outdated.append(key)
+                    sightings.append(entry)
+            on_progress(some.stop, len(store))
+    if sightings:
+        with open_for_writing(store.path, say) as destination, ShardWriter(destination) as writer:
+            for entry in sightings:
+                writer.end(writer.begin(entry))
+    return result
+
+
+def _look_again(store: Store, key: str) -> Entry | None:
+    """The record that a run would write of the video now, less its stacks. None if the source cannot be read."""
+    version, found = store.index.version(key), Decoded()
+    located, geometry = version.located, store.settings.geometry
+    source = Source(key, located.path, frame_pattern=version.frame_pattern)
+    try:
+        now = fingerprint(source.place, with_hash=bool(version.hash))
+        list(decode(source.place, geometry, [], found, start=MAX_FRAMES))  # no frame needs converting
+    except (OSError, VideoError):
+        return None
+    shape = {"frames": len(found.timestamps), "fps": round(found.fps, 2)}
+    revision = max(store.index.removals.next_revision(), version.entries[0].revision + 1)
+    return Entry(
+        key, source.path, now, revision, given=located.given, decoding=decoding_of(source, geometry, found) | shape
+    )
