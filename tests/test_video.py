@@ -1,5 +1,6 @@
 import os
 import struct
+from contextlib import nullcontext
 from fractions import Fraction
 
 import av
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from flowprep.errors import VideoError
 from flowprep.video.decode import Decoded, decode, read_video
+from flowprep.video.demuxing import open_container
 from flowprep.video.encode import write_video
 from flowprep.video.geometry import GREY, RGB, Geometry, View
 from flowprep.video.sequences import in_order
@@ -41,7 +43,7 @@ def assert_shows(frames, expected):
 def write_stamped(path, frames, stamps, codec="libx264", audio_seconds=0, prepare=lambda stream: None, **options):
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, rate=25)
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.codec_context.time_base = Fraction(1, 1000)
         prepare(stream)
         if audio_seconds:
@@ -99,7 +101,7 @@ def test_avi_with_a_wrong_count_and_metadata_that_is_not_utf8(tmp_path):
     data[data.index(b"ISFT") + 8] = 0x8C
     struct.pack_into("<I", data, data.index(b"strh") + 40, 31)
     path.write_bytes(data)
-    with pytest.raises(UnicodeDecodeError):
+    with pytest.raises(UnicodeDecodeError) if av.__version__.startswith("18.") else nullcontext():
         av.open(str(path))
     assert_shows(decoded(path)[0], grey(FRAMES))
 
@@ -183,7 +185,7 @@ def test_broken_files_name_their_cause(tmp_path, name, make, cause):
 def test_real_clips_decode_whole_and_halved_ones_do_not(tmp_path, shared_data):
     for clip in sorted((shared_data / "clips").iterdir()):
         frames, found = decoded(clip, Geometry((32, 32)))
-        with av.open(str(clip), metadata_errors="ignore") as file:
+        with open_container(str(clip)) as file:
             assert 0 <= file.streams.video[0].frames - len(frames) <= 1
         np.testing.assert_allclose(np.diff(found.timestamps), 1 / found.fps, rtol=0.05)
         (tmp_path / clip.name).write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])

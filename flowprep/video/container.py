@@ -61,7 +61,10 @@ class Container(FrameSource):
         is_raw = self._file.format.flags & av.format.Flags.no_timestamps.value
         rates = (stream.guessed_rate, stream.average_rate) if is_raw else (stream.average_rate, stream.guessed_rate)
         self.fps = float(next(filter(None, rates), DEFAULT_FPS))
-        self.size, self.pixel_aspect = (stream.width, stream.height), float(stream.sample_aspect_ratio or 1)
+        self.size, self.pixel_aspect = (
+            (self._decoder.width, self._decoder.height),
+            float(stream.sample_aspect_ratio or 1),
+        )
 
     def _open(self) -> None:
         self._resources.close()
@@ -69,12 +72,13 @@ class Container(FrameSource):
 
     def _set_up_decoder(self) -> None:
         stream = self._stream = video_streams(self._file)[self.stream_rank]
-        if stream.codec_context is None:
+        decoder = self._decoder = stream.codec_context
+        if decoder is None:
             raise VideoError("decode", "its video codec is unknown")
-        if stream.width * stream.height > MAX_SOURCE_PIXELS:
-            raise VideoError("decode", f"frames of {stream.width}x{stream.height} are past the limit of 8192x8192")
-        stream.codec_context.options = PIXEL_LIMIT
-        stream.thread_type, stream.thread_count = "AUTO", self._threads
+        if decoder.width * decoder.height > MAX_SOURCE_PIXELS:
+            raise VideoError("decode", f"frames of {decoder.width}x{decoder.height} are past the limit of 8192x8192")
+        decoder.options = PIXEL_LIMIT
+        decoder.thread_type, decoder.thread_count = "AUTO", self._threads
 
     def _rewind(self) -> None:
         self._open()
@@ -87,20 +91,19 @@ class Container(FrameSource):
         return self._stream.frames or round((self._file.duration or 0) / av.time_base * self.fps)
 
     def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, float | None]]:
-        if self._stream.format and is_deep(self._stream.format):
+        if self._decoder.format and is_deep(self._decoder.format):
             self.brightness = choose_brightness(deep_pixels(frame) for frame in self._decoded(_Tally(), on_progress))
             self._rewind()
         # AVI stores no presentation times, only time slots. Where frames are reordered, FFmpeg's guesses at the
         # times are out of order, but the slots in which frames leave the decoder are not.
-        uses_slots = self._file.format.name == "avi" and self._stream.codec_context.has_b_frames
+        uses_slots = self._file.format.name == "avi" and self._decoder.has_b_frames
         tally, scalers, tick = _Tally(), Scalers(), float(self._stream.time_base or 0)
-        rotation, orientation, slots = None, Orientation(), _Slots()
+        last_tags, orientation, slots = None, Orientation(), _Slots()
         for frame in self._decoded(tally, on_progress):
-            if (
-                frame.rotation != rotation
-            ):  # reading the matrix of every frame would leave each to the garbage collector
-                rotation, orientation = frame.rotation, Orientation.of(frame)
-            self._note_oddities(frame)
+            tags = (frame.rotation, frame.interlaced_frame, frame.color_trc, frame.colorspace)
+            if tags != last_tags:  # reading the matrix of every frame would leave each to the garbage collector
+                last_tags, orientation = tags, Orientation.of(frame)
+                self._note_oddities(frame)
             stamp = slots.of(frame) if uses_slots else frame.pts
             yield VideoPicture(frame, orientation, self.brightness, scalers), None if stamp is None else stamp * tick
         self._check_whole(tally)

@@ -1,8 +1,6 @@
 """A decoded frame, whose pixels are converted only if they are needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cv2
@@ -93,22 +91,18 @@ class VideoPicture(Picture):
         elif self._frame.colorspace == _YCGCO_MATRIX:
             bgr = self._from_ycgco()
         else:
-            bgr = self._converted("whole", format="bgr24")
+            bgr = _converted(self._frame, self._scalers["whole"], format="bgr24")
         return self.orientation.apply(bgr)
 
     def shrunk(self, size: tuple[int, int], colour: bool) -> np.ndarray:
         width, height = self.orientation.size(*size)
         kind = "rgb24" if colour else "gray"
         return self.orientation.apply(
-            self._converted(kind, width=width, height=height, format=kind, interpolation="AREA")
+            _converted(self._frame, self._scalers[kind], width=width, height=height, format=kind, interpolation="AREA")
         )
 
-    def _converted(self, purpose: str, **options: Any) -> np.ndarray:
-        with _convertible(self._frame) as frame:
-            return self._scalers[purpose].reformat(frame, threads=1, **options).to_ndarray()
-
     def _from_ycgco(self) -> np.ndarray:
-        planes = cv2.merge(list(self._converted("planes", format="yuv444p"))).astype(np.float32)
+        planes = cv2.merge(list(_converted(self._frame, self._scalers["planes"], format="yuv444p"))).astype(np.float32)
         if self._frame.color_range == _FULL_RANGE:
             planes -= np.array([0, 128, 128], np.float32)
         else:
@@ -132,17 +126,14 @@ def deep_pixels(frame: Any) -> np.ndarray:
     """Grey or RGB, as uint16 or, if the frame is, as float32."""
     is_grey, is_float = len(frame.format.components) == 1, "f32" in frame.format.name or "f16" in frame.format.name
     kinds = ("grayf32le", "gbrpf32le") if is_float else ("gray16le", "rgb48le")
-    with _convertible(frame):
-        return frame.to_ndarray(format=kinds[0] if is_grey else kinds[1], threads=1)
+    return _converted(frame, VideoReformatter(), format=kinds[0] if is_grey else kinds[1])
 
 
-@contextmanager
-def _convertible(frame: Any) -> Iterator[Any]:
-    """The frame with a colour matrix that FFmpeg's scaler accepts."""
+def _converted(frame: Any, scaler: VideoReformatter, **options: Any) -> np.ndarray:
+    """The frame's tag is put back afterwards, since a resampled video shows it more than once."""
     matrix = frame.colorspace
     if matrix not in _CONVERTIBLE_MATRICES:
         frame.colorspace = _UNSPECIFIED_MATRIX if matrix == _YCGCO_MATRIX else _BT2020_MATRIX
-    try:
-        yield frame
-    finally:
-        frame.colorspace = matrix
+    pixels = scaler.reformat(frame, threads=1, **options).to_ndarray()
+    frame.colorspace = matrix
+    return pixels
