@@ -27,3 +27,8 @@ def counted(count: int, noun: str) -> str:
 def some_of(items: Sequence[str]) -> str:
     """The first few, as examples."""
     return ", ".join(items[:_MOST_EXAMPLES]) + ", ..." * (len(items) > _MOST_EXAMPLES)
+
+
+def counted_examples(items: Sequence[str], noun: str) -> str:
+    """Such as "2 videos (a.avi, b.avi)"."""
+    return f"{counted(len(items), noun)} ({some_of(items)})"

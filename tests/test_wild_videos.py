@@ -86,6 +86,7 @@ def test_an_avi_with_b_frames_keeps_its_gaps(tmp_path, codec):
     frames, found = decoded(write_avi(tmp_path / "a.avi", slots, 25, codec))
     assert_shows(frames, grey(FRAMES[:20]))
     np.testing.assert_allclose(found.timestamps, np.divide(slots, 25))
+    assert found.choices["empty_slots"]  # by which it differs from what release 0.1.0 stored
     assert kinds(found) == ["uneven frame times"] and kinds(decoded(tmp_path / "a.avi", Geometry(fps=25))[1]) == [
         "long gap"
     ]
@@ -95,6 +96,7 @@ def test_an_avi_with_b_frames_keeps_its_gaps(tmp_path, codec):
 def test_a_header_that_every_frame_contradicts_is_not_believed(tmp_path, codec):
     path = write_avi(tmp_path / "a.avi", range(0, 600, 12), 600, codec)
     found = decoded(path)[1]
+    assert not found.choices["empty_slots"]
     assert (found.fps, found.notes, len(decoded(path, Geometry(fps=25))[0])) == (50, [], 25)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from flowprep.units import counted, format_bytes, format_seconds, some_of
+from flowprep.units import counted, counted_examples, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from flowprep.pipeline.report import Report
@@ -67,7 +67,7 @@ def echo_report(report: "Report", recompute_option: str = "--recompute-unverifie
     echo_some([f"Moved: {old} to {new}" for old, new in report.moved.items()])
     echo_some([f"Not stored again: {key} is the same file as {kept}" for key, kept in report.duplicates.items()])
     if report.unverified:
-        which = f"{counted(len(report.unverified), 'video')} ({some_of(report.unverified)})"
+        which = counted_examples(report.unverified, "video")
         why = "were touched since flowprep 0.1.0 read them, which checked only a sample of their bytes"
         click.echo(printable(f"Unverified: {which} {why}. Their flow is kept; {recompute_option} computes it again"))
     echo_some([f"Note: {note}" for note in report.notes])

@@ -7,27 +7,28 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError, NotStoredError
 from flowprep.manage.labels import merged_annotations
+from flowprep.manage.merging import history_of, merged_settings, refuse_different_videos
 from flowprep.store import StackKey, Store
 from flowprep.store.annotations import in_split, save_annotations
 from flowprep.store.codecs import FlowCodec, flow_codec
 from flowprep.store.compaction import OnProgress
 from flowprep.store.filters import StackFilter
-from flowprep.store.history import History, Version
-from flowprep.store.keys import FLOW, Encoding, methods_of
+from flowprep.store.history import Version
+from flowprep.store.keys import FLOW, Encoding
 from flowprep.store.marker import output_marker
 from flowprep.store.records import Entry
 from flowprep.store.selection import Patterns, matching_keys
-from flowprep.store.settings import Binding, Settings
+from flowprep.store.settings import Binding
 from flowprep.store.summary import size_on_disk
 from flowprep.store.transfer import copy_parts, end_as, recode
 from flowprep.store.writer import ShardWriter
 from flowprep.store.writing import Say, open_for_writing, settle
-from flowprep.units import counted, some_of
+from flowprep.units import counted, counted_examples
 
 PathLike = str | os.PathLike[str]
 
@@ -83,13 +84,13 @@ def copy(
         raise FlowprepError(f"the output {path} is one of the stores to copy, or inside one; give -o another folder")
     existing = [store for store in ([Store(path)] if output_marker(path) else []) if store.is_bound]  # one or none
     chosen = _chosen_videos(sources, match, split, fold)
-    settings = _merged_settings(list(chosen), existing, choice)
+    settings = merged_settings(list(chosen), existing, choice.stacks, choice.codec)
     holders: dict[str, list[Store]] = {}
     for source, keys in chosen.items():
         for key in keys:
             holders.setdefault(key, []).append(source)
     for key, its_holders in holders.items():
-        _refuse_different_videos(key, [store for store in existing if key in store] + its_holders)
+        refuse_different_videos(key, [store for store in existing if key in store] + its_holders)
     labelled = [*((store, store.videos) for store in existing), *chosen.items()]
     annotations = merged_annotations(labelled)
     classes = list(dict.fromkeys(name for store, _ in labelled for name in store.folder_classes))
@@ -108,15 +109,13 @@ def copy(
         settle(Store(path))
     report.skipped = len(holders) - report.copied - len(copier.lacking)
     if copier.lacking:
-        report.notes.append(
-            f"left out, with none of those stacks: {counted(len(copier.lacking), 'video')} ({some_of(copier.lacking)})"
-        )
+        report.notes.append(f"left out, with none of those stacks: {counted_examples(copier.lacking, 'video')}")
     if copier.kept_lossy:
         report.notes.append(
             f"jpeg flow stays jpeg, as it cannot be made lossless again: {counted(copier.kept_lossy, 'stack')}"
         )
     if left_behind := _left_behind(chosen, existing):
-        which = f"{counted(len(left_behind), 'video')} ({some_of(left_behind)})"
+        which = counted_examples(left_behind, "video")
         report.notes.append(f"moved in their store, and still under the old key here too, until you remove it: {which}")
     report.store_bytes, report.seconds = size_on_disk(path), time.monotonic() - started
     return report
@@ -142,49 +141,6 @@ def _chosen_videos(
     return chosen
 
 
-def _merged_settings(sources: Sequence[Store], existing: Sequence[Store], choice: _Choice) -> Settings:
-    stored = {stack for source in sources for stack in source.settings.requested}
-    choice.stacks.require_each_value(stored)
-    bound = [*existing, *(store for store in sources if store.is_bound)]
-    first, geometry = bound[0], bound[0].settings.geometry
-    methods: dict[str, tuple[Store, dict[str, Any]]] = {}
-    for store in bound:
-        own = store.settings
-        _require_same("frame size", first, geometry.describe_size(), store, own.geometry.describe_size())
-        _require_same(
-            "frame rate", first, geometry.fps or "each video's own", store, own.geometry.fps or "each video's own"
-        )
-        for name in own.methods if store in existing else methods_of(choice.stacks.passing(own.requested)):
-            if method := own.methods.get(name):
-                owner, earlier = methods.setdefault(name, (store, method))
-                _require_same(f"{name} preset", owner, earlier["preset"], store, method["preset"])
-                for param in sorted({*earlier["params"], *method["params"]}):
-                    _require_same(
-                        f"{name}.{param}", owner, earlier["params"].get(param), store, method["params"].get(param)
-                    )
-    codec = choice.codec.name if choice.codec else first.settings.codec
-    records = {name: method for name, (_, method) in methods.items()}
-    return Settings(geometry, codec, first.settings.precision, records, frozenset(choice.stacks.passing(stored)))
-
-
-def _require_same(what: str, one: Store, its: object, other: Store, others: object) -> None:
-    if its != others:
-        raise FlowprepError(
-            f"the {what} is {its} in {one.path} and {others} in {other.path}; they cannot share a store"
-        )
-
-
-def _refuse_different_videos(key: str, holders: Sequence[Store]) -> None:
-    """Without a hash, only the same size and time show that two stores have one video."""
-    versions = [store.index.version(key) for store in holders] if len(holders) > 1 else []
-    unhashed = {version.fingerprint for version in versions if not version.hash}
-    if versions and (len(_together(versions).versions) > 1 or len(unhashed) > 1):
-        raise FlowprepError(
-            f"{key!r} is not known to be the same video in {' and '.join(str(store.path) for store in holders)}; "
-            "leave it out with --match, remove it from one or, if they are of release 0.1.0, run extract on both first"
-        )
-
-
 def _left_behind(chosen: dict[Store, list[str]], existing: Sequence[Store]) -> list[str]:
     """Keys that the destination has from an earlier copy, of videos that have another key now."""
     old_keys = set()
@@ -194,10 +150,6 @@ def _left_behind(chosen: dict[Store, list[str]], existing: Sequence[Store]) -> l
             old_keys |= {entry.moved_from or "" for key in new for entry in source.index.version(key).entries}
         old_keys = {key for key in old_keys if key in target and not any(key in source for source in chosen)}
     return sorted(old_keys)
-
-
-def _together(versions: Sequence[Version]) -> History:
-    return History(entry for version in versions for entry in version.entries)
 
 
 class _Copier:
@@ -223,7 +175,7 @@ class _Copier:
                 encoding = self._choice.encoding(stack, version)
                 if stack not in best or encoding.fidelity > best[stack][1].fidelity:
                     best[stack] = (store, encoding)
-        merged = _together(list(versions.values())).current
+        merged = history_of(list(versions.values())).current
         if not best and not self._is_too_short(merged, holders):
             self.lacking.append(key)
             return False

@@ -8,9 +8,11 @@ from flowprep.pipeline.changes import Comparison, Fingerprinter, compare, find_r
 from flowprep.pipeline.jobs import Job
 from flowprep.pipeline.moves import Move, find_moves
 from flowprep.store import Store
+from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.history import History, Version
 from flowprep.store.index import Index
-from flowprep.store.keys import StackKey
+from flowprep.store.keys import FLOW, StackKey
+from flowprep.store.losses import Lost
 from flowprep.store.records import Entry, Failure
 from flowprep.store.settings import Settings
 from flowprep.video.sources import Source, is_gone
@@ -177,6 +179,21 @@ class Planner:
             else:
                 merged.append((start, stop))
         return [job._replace(start=start, stop=None if stop == math.inf else int(stop)) for start, stop in merged]
+
+
+def group_by_encoding(jobs: Sequence[Job], settings: Settings, lost: Lost) -> list[tuple[Settings, list[Job]]]:
+    """The settings to compute `jobs` with. A repair stores a video as finely as its `lost` stacks were."""
+    groups: dict[tuple[str, float], list[Job]] = {}
+    for job in jobs:
+        codec, precision = settings.codec, settings.precision
+        for stack, encoding in lost.get(job.source.key, {}).items():
+            if stack.kind is FLOW and not encoding.derived:
+                if not math.isclose(stack.precision_of(encoding), precision):
+                    precision = min(precision, stack.precision_of(encoding))
+                if FLOW_CODECS[encoding.codec].is_lossless and not FLOW_CODECS[codec].is_lossless:
+                    codec = encoding.codec
+        groups.setdefault((codec, precision), []).append(job)
+    return [(replace(settings, codec=codec, precision=precision), own) for (codec, precision), own in groups.items()]
 
 
 def raced_keys(jobs: Sequence[Job], index: Index, since_ns: int) -> list[Failure]:

@@ -1,8 +1,6 @@
 """One `extract` on one store: plan, record what has moved, compute, and bring the store's books up to date."""
 
-import math
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,27 +9,25 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from flowprep.errors import FlowprepError
-from flowprep.pipeline.balance import Work
 from flowprep.pipeline.duplicates import find_duplicates, without_duplicates
 from flowprep.pipeline.jobs import Job, Outcome, Recipe
 from flowprep.pipeline.moves import write_moved
-from flowprep.pipeline.plan import Plan, Planner, Policy, raced_keys
+from flowprep.pipeline.plan import Plan, Planner, Policy, group_by_encoding, raced_keys
 from flowprep.pipeline.report import Report
 from flowprep.pipeline.request import Request, method_specs
 from flowprep.pipeline.runner import Observer, Where, plan_run, read_fingerprints
 from flowprep.pipeline.shard_sink import open_shard_sink
+from flowprep.pipeline.space import check_space, estimated_bytes
 from flowprep.store import Store
 from flowprep.store.classes import folder_of, with_new_classes
-from flowprep.store.codecs import FLOW_CODECS
-from flowprep.store.keys import FLOW, methods_of
+from flowprep.store.keys import methods_of
 from flowprep.store.marker import FORMAT_VERSION, output_marker
-from flowprep.store.quantising import DEFAULT_PRECISION_PX, coarse_step_notes
+from flowprep.store.quantising import coarse_step_notes
 from flowprep.store.removals import Tombstone
 from flowprep.store.settings import Binding, Settings
 from flowprep.store.writer import Destination, ShardWriter
 from flowprep.store.writing import open_for_writing, settle
-from flowprep.units import counted, format_bytes, some_of
+from flowprep.units import counted_examples
 from flowprep.video.sources import Source, readable_size_and_time
 
 
@@ -90,18 +86,19 @@ class StoreRun:
         report.stacks = sorted({stack for stacks in {job.stacks for job in plan.jobs} for stack in stacks})
 
         if plan.ambiguous:
-            which = f"{counted(len(plan.ambiguous), 'video')} ({some_of(plan.ambiguous)})"
+            which = counted_examples(plan.ambiguous, "video")
             report.notes.append(
                 f"gone, but not taken for moved, as several files are equal: {which}; see: flowprep remove --missing"
             )
 
+        lost = {} if self._store is None or policy.recomputes_coarser else self._store.lost
         classes = self._classes(listed) if plan.jobs or plan.moves else []
         if not self._options.dry_run:
             self._record(plan, classes)
         if not plan.jobs:
             self._options.observer.message("Devices: none, as there is no flow to compute")
         outcomes: dict[str, Outcome] = {}
-        for settings, jobs in self._by_encoding(plan.jobs, policy):
+        for settings, jobs in group_by_encoding(plan.jobs, self._settings, lost):
             outcomes |= self._compute(jobs, settings, classes, report)
         if self._options.dry_run:
             return report
@@ -143,21 +140,6 @@ class StoreRun:
             Tombstone(max(plan.vacated.values()), frozenset(plan.vacated)).write(self._path)
         self._store = None
 
-    def _by_encoding(self, jobs: list[Job], policy: Policy) -> list[tuple[Settings, list[Job]]]:
-        """A repair stores a video as finely as it was before, unless the run names a codec or precision."""
-        own, groups = self._settings, dict[tuple[str, float], list[Job]]()
-        lost = self.store_now.lost if jobs and output_marker(self._path) and not policy.recomputes_coarser else {}
-        for job in jobs:
-            codec, precision = own.codec, own.precision
-            for stack, encoding in lost.get(job.source.key, {}).items():
-                if stack.kind is FLOW and not encoding.derived:
-                    earlier = stack.precision_of(encoding)
-                    precision = precision if math.isclose(earlier, precision) else min(precision, earlier)
-                    is_finer = FLOW_CODECS[encoding.codec].is_lossless and not FLOW_CODECS[codec].is_lossless
-                    codec = encoding.codec if is_finer else codec
-            groups.setdefault((codec, precision), []).append(job)
-        return [(replace(own, codec=codec, precision=precision), jobs) for (codec, precision), jobs in groups.items()]
-
     def _compute(self, jobs: list[Job], settings: Settings, classes: list[str], report: Report) -> dict[str, Outcome]:
         """The outcomes by key. The estimate is added to `report`."""
         if not jobs:
@@ -170,12 +152,12 @@ class StoreRun:
         with plan_run(jobs, recipe, options.where, options.observer) as run:
             report.estimated_pairs += run.pairs
             report.estimated_seconds += run.seconds
-            report.estimated_bytes += _estimated_bytes(run.works, settings)
+            report.estimated_bytes += estimated_bytes(run.works, settings)
             if options.dry_run:
                 return {}
             options.observer.message(report.describe_estimate())
             if not options.force:
-                _check_space(self._path, report.estimated_bytes)
+                check_space(self._path, report.estimated_bytes)
             destination = replace(self.open(), binding=Binding(settings, classes, self._revision))
             self._store = None
             outcomes = run.execute(partial(open_shard_sink, destination, settings), alive=destination.scratch)
@@ -198,27 +180,3 @@ class StoreRun:
         for key, outcome in self._compute(plan.jobs, self._settings, classes, report).items():
             outcomes[key] = outcomes[key].followed_by(outcome._replace(notes=(*outcome.notes, note)))
         return outcomes
-
-
-def _check_space(store: Path, needed_bytes: int) -> None:
-    free_bytes = shutil.disk_usage(next(folder for folder in (store, *store.parents) if folder.exists())).free
-    if needed_bytes > free_bytes:
-        raise FlowprepError(
-            f"the run needs about {format_bytes(needed_bytes)}, and {format_bytes(free_bytes)} are free; "
-            "shrink it with --short-side 256 or --codec jpeg, or start anyway with --force"
-        )
-
-
-def _estimated_bytes(works: Sequence[Work], settings: Settings) -> int:
-    """From the bytes that real clips take; calm or busy ones may take half or twice as many."""
-    per_pixel = {}
-    for stack in {stack for stacks in {work.job.stacks for work in works} for stack in stacks}:
-        detail = abs(stack.stride) * max(1, stack.gamma) * DEFAULT_PRECISION_PX / settings.precision
-        per_pixel[stack] = stack.kind.codec(settings.codec).bytes_per_pixel(detail)
-    return round(
-        sum(
-            work.video.width * work.video.height * per_pixel[stack] * work.fields(stack.stride)
-            for work in works
-            for stack in work.job.stacks
-        )
-    )

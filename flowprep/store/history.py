@@ -7,8 +7,9 @@ from flowprep.store.keys import Encoding, StackKey
 from flowprep.store.records import Decoding, Entry, Failure, Part
 from flowprep.video.sources import Fingerprint, is_gone
 
-# Release 0.1.0 took the first video stream, never mirrored it, and kept the upper 8 bits of deeper frames.
-_FORMAT_1_DECODING: Decoding = {"stream": 0, "mirrored": 0, "brightness": ""}
+# Release 0.1.0 took the first video stream, never mirrored it, kept the upper 8 bits of deeper frames, and closed the
+# gaps of an AVI with reordered frames.
+_FORMAT_1_DECODING: Decoding = {"stream": 0, "mirrored": 0, "brightness": "", "empty_slots": 0}
 
 
 class Version:

@@ -23,7 +23,7 @@ from flowprep.store.resolver import resolve
 from flowprep.store.settings import Settings, load_settings
 from flowprep.store.shard import read_times
 from flowprep.store.stacks import FlowStack, FrameStack
-from flowprep.units import counted, some_of
+from flowprep.units import counted_examples
 from flowprep.video.sources import Place, Source
 
 MOST_DERIVED_ERROR_PX = 0.5
@@ -90,8 +90,8 @@ class Store:
         if self.lost:
             shards = [shard for shard, lost in self.lost_by_shard.items() if lost]
             problems.append(
-                f"{self.path} has lost {counted(len(shards), 'shard')} ({some_of(shards)}), missing or damaged, with "
-                f"stacks of {counted(len(self.lost), 'video')} ({some_of(list(self.lost))}); run extract again to "
+                f"{self.path} has lost {counted_examples(shards, 'shard')}, missing or damaged, with "
+                f"stacks of {counted_examples(list(self.lost), 'video')}; run extract again to "
                 f"repair it, or give those videos up with: flowprep remove {quoted} --lost"
             )
         if index.marker.id and (index.shards or self.is_bound) and not (self.path / RECEIPTS).is_dir():

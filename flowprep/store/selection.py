@@ -10,7 +10,7 @@ from flowprep.limits import listed
 from flowprep.store.annotations import Sample, in_split
 from flowprep.store.matching import Naming, match
 from flowprep.store.reader import Store
-from flowprep.units import counted, some_of
+from flowprep.units import counted_examples
 
 Patterns = Iterable[str] | str | None
 
@@ -72,5 +72,5 @@ def find_video(store: Store, name: str) -> str:
     fitting = found.ambiguous.get(name) or [key for key in store.videos if part in _composed(key)]
     fitting = fitting or [key for key in store.videos if part.lower() in _composed(key).lower()]
     if len(fitting) > 1:
-        raise FlowprepError(f"{name!r} fits {counted(len(fitting), 'video')} ({some_of(fitting)}); give one")
+        raise FlowprepError(f"{name!r} fits {counted_examples(fitting, 'video')}; give one")
     return fitting[0] if fitting else name

@@ -10,7 +10,7 @@ from typing import Any
 from flowprep.store.annotations import ANNOTATIONS_FILE, Span
 from flowprep.store.keys import StackKey, describe_stacks
 from flowprep.store.reader import Store, Video
-from flowprep.units import counted, some_of
+from flowprep.units import counted_examples
 
 
 def size_on_disk(store: Path) -> int:
@@ -82,7 +82,7 @@ def unlisted_notes(store: Store) -> list[str]:
     if not (store.path / ANNOTATIONS_FILE).exists():
         return []
     unlisted = sorted(set(store.videos).difference(sample.video for sample in store.samples))
-    which = f"{counted(len(unlisted), 'video')} ({some_of(unlisted)})"
+    which = counted_examples(unlisted, "video")
     return [f"not in the annotations, and so no samples: {which}"] if unlisted else []
 
 
@@ -94,7 +94,7 @@ def span_notes(store: Store) -> list[str]:
     past = [f"{key} to {span.stop:g} {span.unit}" for key, span in spanned if _ends_late(span, store[key])]
     if not past:
         return []
-    return [f"spans that reach past their video's end are cut there: {counted(len(past), 'sample')} ({some_of(past)})"]
+    return [f"spans that reach past their video's end are cut there: {counted_examples(past, 'sample')}"]
 
 
 def _ends_late(span: Span, video: Video) -> bool:

@@ -106,6 +106,7 @@ class Container(FrameSource):
                 self._note_oddities(frame)
             stamp = slots.of(frame) if uses_slots else frame.pts
             yield VideoPicture(frame, orientation, self.brightness, scalers), None if stamp is None else stamp * tick
+        self.has_empty_slots = slots.has_gap
         self._check_whole(tally)
 
     def _decoded(self, tally: _Tally, on_progress: OnProgress) -> Iterator[Any]:
@@ -209,11 +210,14 @@ class _Slots:
     def __init__(self) -> None:
         self._last: int | None = None
         self._shortest_step: int | None = None
+        self.has_gap = False
 
     def of(self, frame: Any) -> int | None:
         slot = frame.dts
         if self._last is not None and slot is not None and slot > self._last:
-            self._shortest_step = min(slot - self._last, self._shortest_step or slot - self._last)
+            step = slot - self._last
+            self.has_gap |= step != (self._shortest_step or step)
+            self._shortest_step = min(step, self._shortest_step or step)
         elif self._last is not None and self._shortest_step:
             slot = self._last + self._shortest_step
         self._last = slot

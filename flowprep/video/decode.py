@@ -34,7 +34,7 @@ class Decoded:
     source_frames: "array[int]" = field(default_factory=lambda: array("q"))  # their numbers in the source
     notes: list[str] = field(default_factory=list)
     complete: bool = False  # the end was reached, and the file is whole
-    choices: dict[str, int | str] = field(default_factory=dict)  # how the frames are made, known from the first
+    choices: dict[str, int | str] = field(default_factory=dict)  # how the frames are made, as far as is known
 
     def timing_digest(self) -> str:
         """Of the frames' times in milliseconds, and their numbers in the source."""
@@ -89,6 +89,7 @@ def decode(
                     chunk, filled = [], 0
             else:
                 found.notes += source.notes + pace.notes(geometry.fps)
+                found.choices["empty_slots"] = int(source.has_empty_slots)
                 found.complete = True
             found.fps = geometry.fps or pace.fps
             if filled:

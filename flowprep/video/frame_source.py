@@ -19,6 +19,7 @@ class FrameSource(ABC):
     pixel_aspect : a pixel's width over its height, likewise
     stream_rank : which of the file's video streams it is, from 0
     brightness : how its frames are brought down to 8 bits, once the first has been read; None if in the usual way
+    has_empty_slots : whether it is an AVI with reordered frames and gaps between them, once it has been read
     notes : what was unusual about it, each as "kind: details"
     """
 
@@ -27,6 +28,7 @@ class FrameSource(ABC):
     pixel_aspect = 1.0
     stream_rank = 0
     brightness: Brightness | None = None
+    has_empty_slots = False
     notes: list[str]
 
     @abstractmethod

@@ -1,0 +1,35 @@
+"""How much disk space a run will take."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from flowprep.errors import FlowprepError
+from flowprep.pipeline.balance import Work
+from flowprep.store.quantising import DEFAULT_PRECISION_PX
+from flowprep.store.settings import Settings
+from flowprep.units import format_bytes
+
+
+def check_space(store: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(next(folder for folder in (store, *store.parents) if folder.exists())).free
+    if needed_bytes > free_bytes:
+        raise FlowprepError(
+            f"the run needs about {format_bytes(needed_bytes)}, and {format_bytes(free_bytes)} are free; "
+            "shrink it with --short-side 256 or --codec jpeg, or start anyway with --force"
+        )
+
+
+def estimated_bytes(works: Sequence[Work], settings: Settings) -> int:
+    """From the bytes that real clips take; calm or busy ones may take half or twice as many."""
+    per_pixel = {}
+    for stack in {stack for stacks in {work.job.stacks for work in works} for stack in stacks}:
+        detail = abs(stack.stride) * max(1, stack.gamma) * DEFAULT_PRECISION_PX / settings.precision
+        per_pixel[stack] = stack.kind.codec(settings.codec).bytes_per_pixel(detail)
+    return round(
+        sum(
+            work.video.width * work.video.height * per_pixel[stack] * work.fields(stack.stride)
+            for work in works
+            for stack in work.job.stacks
+        )
+    )
