@@ -21,6 +21,7 @@ from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.methods import MethodSpec
 from flowprep.methods.arrays import solve_frames
+from flowprep.paths import refuse_urls
 from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.request import Request, method_specs
 from flowprep.pipeline.runner import Observer, Where, plan_run
@@ -51,6 +52,7 @@ def bench(
     videos: Sequence[str], request: Request, *, device_name: str, seconds: float, repeats: int, scratch: Path | None
 ) -> dict[str, Any]:
     """Time each stage alone and all together, on a sample of `videos` or on generated ones. Rates are in pairs/s."""
+    refuse_urls(*videos, scratch)
     settings = request.resolve(None)
     (method,), stacks = method_specs(settings.methods).values(), sorted(settings.requested)
     strides, device = [stack.stride for stack in stacks], get_device(device_name, threads=1)

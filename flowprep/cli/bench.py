@@ -25,7 +25,7 @@ _RESOURCES = {"decode": "one core", "write": "one writer, synced", "read back": 
 @click.option("--repeats", type=click.IntRange(1, 100), default=5, show_default=True)
 @click.option(
     "--scratch",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=shared.ExistingPath(is_folder=True),
     help="A folder on the disk to measure.  [default: the temporary folder]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with the hardware and versions.")

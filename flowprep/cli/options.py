@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
+from flowprep.paths import refuse_urls
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -23,6 +25,17 @@ class Parsed(click.ParamType):
             return self.parse(value.strip()) if isinstance(value, str) else value
         except (ValueError, ZeroDivisionError, OverflowError):
             self.fail(f"{value!r}; write it like {self.example}", param, ctx)
+
+
+class ExistingPath(click.Path):
+    """A file or folder that must exist. A URL gets its own message."""
+
+    def __init__(self, *, is_folder: bool) -> None:
+        super().__init__(exists=True, file_okay=not is_folder, dir_okay=is_folder, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        refuse_urls(value)
+        return super().convert(value, param, ctx)
 
 
 def _items(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from flowprep.train.workspace import Workspace
 
 Options = TypeVar("Options")
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FILE = shared.ExistingPath(is_folder=False)
 _COUNT = click.IntRange(1, 10**9)
 
 

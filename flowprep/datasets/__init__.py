@@ -9,6 +9,7 @@ from flowprep.datasets import lists, plain, tables
 from flowprep.datasets.attaching import attach
 from flowprep.datasets.listing import Listing
 from flowprep.errors import FlowprepError
+from flowprep.paths import refuse_urls
 
 __all__ = ["DATASETS", "Listing", "attach", "read_dataset"]
 
@@ -34,6 +35,7 @@ def read_dataset(dataset: str | None, annotations: str | os.PathLike[str] | None
     read, _, expected = DATASETS[name]
     if not annotations:
         raise FlowprepError(f"--dataset {name} needs --annotations: {expected}")
+    refuse_urls(annotations)
     path = Path(annotations)
     if not path.exists():
         raise FlowprepError(f"--annotations {path} does not exist; give {expected}")

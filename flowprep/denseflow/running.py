@@ -14,6 +14,7 @@ from flowprep.devices import get_device
 from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.methods import method_spec
+from flowprep.paths import refuse_urls
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.gpu_check import prove
 from flowprep.pipeline.jobs import Job, OpenSink, Outcome, Recipe
@@ -36,6 +37,7 @@ def denseflow(
     observer: Observer | None = None,
 ) -> Report:
     """Write denseflow's files for a video, a frame folder, or a .txt list of those."""
+    refuse_urls(given, output)
     started, given, folder = time.monotonic(), os.fspath(given), Path(os.path.abspath(output))
     where = Where(device, gpus) if options.step else Where("cpu")
     is_list = suffix_of(given) == ".txt" and os.path.isfile(given)

@@ -15,6 +15,7 @@ from flowprep.export.folder import claim, list_files, write_lists
 from flowprep.export.formats import FORMATS, Format
 from flowprep.export.names import output_names
 from flowprep.limits import MAX_STRIDE, positive_number, whole_number
+from flowprep.paths import refuse_urls
 from flowprep.slicing import slices
 from flowprep.store import Sample, StackKey, Store, open_store
 from flowprep.store.selection import Patterns, chosen_samples, matching_keys
@@ -66,6 +67,7 @@ def export(
     on_progress: Callable[[int, int], None] = lambda fields, total_fields: None,
 ) -> ExportReport:
     """Write one stack of each chosen sample to `output`. The options are those of `flowprep export`."""
+    refuse_urls(output)
     started, folder = time.monotonic(), Path(os.path.abspath(output))
     opened = store if isinstance(store, Store) else open_store(store)
     key = opened.resolve(stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)

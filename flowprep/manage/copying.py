@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError, NotStoredError
 from flowprep.manage.labels import merged_annotations
+from flowprep.paths import refuse_urls
 from flowprep.store import StackKey, Store
 from flowprep.store.annotations import in_split, save_annotations
 from flowprep.store.codecs import FlowCodec, flow_codec
@@ -75,6 +76,7 @@ def copy(
 
     Settings, videos or labels that conflict raise FlowprepError before anything is written.
     """
+    refuse_urls(destination)
     started, path = time.monotonic(), Path(os.path.abspath(destination))
     named = StackFilter.of(methods, strides, gammas, scale, rgb=False)
     choice = _Choice(replace(named, flow=True, rgb=rgb), flow_codec(codec) if codec else None)

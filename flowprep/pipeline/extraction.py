@@ -9,6 +9,7 @@ from typing import Any
 
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
+from flowprep.paths import refuse_urls
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
 from flowprep.pipeline.plan import Policy
 from flowprep.pipeline.report import Report
@@ -77,6 +78,7 @@ def extract(
         recomputes_derived=any(option is not None for option in (gammas, scale, remove_dominant)),
     )
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    refuse_urls(store, *inputs, root)
     listing = None
     if dataset or annotations:
         from flowprep.datasets import read_dataset

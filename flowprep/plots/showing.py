@@ -13,6 +13,7 @@ import numpy as np
 from flowprep.correction import correct
 from flowprep.errors import FlowprepError, NotStoredError, VideoError
 from flowprep.limits import whole_number
+from flowprep.paths import refuse_urls
 from flowprep.plots.sheet import Sheet
 from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video, open_store
 from flowprep.store.keys import flow_stacks
@@ -44,6 +45,7 @@ def show(
     overwrite: bool = False,
 ) -> list[StackKey]:
     """Draw one video's flow to `output`, and return the stacks that are derived. The options are `flowprep show`'s."""
+    refuse_urls(output)
     opened, path = store if isinstance(store, Store) else open_store(store), Path(output)
     if path.suffix.lower() not in _SUFFIXES:
         raise FlowprepError(f"the output is {path}; end its name with .png, .jpg or .mp4")

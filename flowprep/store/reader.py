@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from flowprep.errors import NotStoredError
+from flowprep.paths import refuse_urls
 from flowprep.store.annotations import Annotations, Sample, Span, folder_annotations, load_annotations
 from flowprep.store.classes import load_classes, with_new_classes
 from flowprep.store.history import Version
@@ -50,6 +51,7 @@ class Store:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        refuse_urls(path)
         self.path = Path(os.path.abspath(path))
         self.index = Index(self.path)
         settings = load_settings(self.path, self.index.marker, self.index.removals)

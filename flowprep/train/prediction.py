@@ -10,6 +10,7 @@ import numpy as np
 
 from flowprep.errors import FlowprepError, VideoError
 from flowprep.export.names import output_names
+from flowprep.paths import refuse_urls
 from flowprep.train.footage import Footage, check_output
 from flowprep.train.runs import Run, load_run
 from flowprep.video.inputs import LIST_SUFFIXES, find_sources
@@ -41,6 +42,7 @@ def predict(
 
     The result is empty if a motion history run finds no motion.
     """
+    refuse_urls(video, output, features)
     loaded = _load(run, features)
     if output is not None:
         check_output(Path(output), Path(video), overwrite=overwrite)
@@ -66,7 +68,9 @@ def predict_many(
 
     `output` is a folder for the annotated videos.
     """
-    loaded, inputs = _load(run, features), [videos] if isinstance(videos, str | os.PathLike) else videos
+    inputs = [videos] if isinstance(videos, str | os.PathLike) else list(videos)
+    refuse_urls(*inputs, output, features)
+    loaded = _load(run, features)
     sources = list({source.path: source for given in inputs for source in find_sources([given])}.values())
     targets: list[Path | None] = [None] * len(sources)
     if output is not None:

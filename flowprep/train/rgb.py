@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.torch
 
 from flowprep.errors import FlowprepError, VideoError
+from flowprep.paths import refuse_urls
 from flowprep.slicing import slices
 from flowprep.store import RGB_STACK, Sample
 from flowprep.train.cache import ARRAYS_FOLDER, Arrays, digest, identities, load_arrays, save_arrays
@@ -31,6 +32,7 @@ class RgbSource:
 
     @classmethod
     def choose(cls, model_size: str, backbone: str | None = None, features: Path | None = None) -> "RgbSource":
+        refuse_urls(backbone, features)
         if backbone and features:
             raise FlowprepError("--backbone and --features contradict each other; give one")
         if features:

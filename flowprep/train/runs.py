@@ -13,6 +13,7 @@ import numpy as np
 from flowprep import __version__
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec, recorded_spec
+from flowprep.paths import refuse_urls
 from flowprep.store import Store
 from flowprep.store.files import PARTIAL_SUFFIX, damaged_file, read_json, read_versioned_json, write_file, write_json
 from flowprep.store.settings import MethodJson
@@ -112,6 +113,7 @@ def start_run(
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     """The finished run in the folder `path`."""
+    refuse_urls(path)
     path = Path(path)
     if not _is_run(path):
         raise FlowprepError(f"{path} is not a flowprep run; make one with: flowprep train mhi STORE -o RUN")

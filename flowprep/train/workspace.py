@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flowprep.paths import refuse_urls
 from flowprep.store import Sample, StackKey, Store, open_store
 from flowprep.train.cache import ARRAYS_FOLDER, content_of, digest, identities
 from flowprep.train.needs import require_labels
@@ -102,6 +103,7 @@ def open_workspace(
     **options: Any,
 ) -> Workspace:
     """Choose the protocol for the store's labels. Nothing is written yet. `options` are the rest of Workspace's."""
+    refuse_urls(output)
     opened = open_store(store)
     require_labels(opened)
     asked: dict[str, Any] = {"group_by": group_by, "folds": folds, "split": split, "seed": seed}

@@ -14,6 +14,7 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from flowprep.errors import FlowprepError
+from flowprep.paths import refuse_urls
 from flowprep.store import open_store
 from flowprep.train.cache import content_of
 from flowprep.train.metrics import evaluate
@@ -53,6 +54,7 @@ def train_mhi(
     **options: Any,
 ) -> dict[str, Any]:
     """Train and evaluate on `store`, write the run to `output`, and return its metrics. `options` are Recipe's."""
+    refuse_urls(output)
     opened, recipe = open_store(store), Recipe(**options)
     require_labels(opened)
     if opened.annotations.multi_label:
