@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from flowprep.columns import LABEL_COLUMNS, VIDEO_COLUMNS
 from flowprep.datasets.listing import Builder, Listing, role_in_name, role_of
 from flowprep.datasets.text import find_files, number_in, read_table, whole_number_in
 from flowprep.errors import FlowprepError
@@ -10,9 +11,8 @@ from flowprep.store.annotations import Span
 from flowprep.store.matching import Naming
 
 _SYNONYMS = {
-    **dict.fromkeys(("videos", "path", "file", "filename", "file_name", "filepath", "file_path", "clip"), "video"),
-    **dict.fromkeys(("video_path", "video_name", "video_file", "video_id"), "video"),
-    **dict.fromkeys(("labels", "class", "classes", "class_name", "category", "action"), "label"),
+    **dict.fromkeys(VIDEO_COLUMNS, "video"),
+    **dict.fromkeys(LABEL_COLUMNS, "label"),
     **{f"{who}{id}": "group" for who in ("group", "subject", "person", "actor", "participant") for id in ("", "_id")},
     **dict.fromkeys(("split", "set", "subset", "partition"), "split_1"),
     **{

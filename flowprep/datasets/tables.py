@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from flowprep.columns import separators_in
 from flowprep.datasets.listing import Builder, Listing, role_in_name, role_of
 from flowprep.datasets.lists import frame_span
 from flowprep.datasets.text import (
-    commonest_separator,
     find_files,
     number_in,
     read_table,
@@ -57,7 +57,7 @@ def read_mpii(path: Path) -> Listing:
     builder, names = Builder("mpii", Naming(any_folder=True)), dict[int, str]()
     for file in find_files(path, r"detectionGroundtruth.*\.csv"):
         text = read_text(file)
-        for where, cells in split_rows(file, text, commonest_separator(text)):
+        for where, cells in split_rows(file, text, separators_in(text)[0]):
             if not names and (len(cells) < 5 or not cells[0][:1].isdigit()):  # a title or header
                 continue
             if len(cells) < 6:

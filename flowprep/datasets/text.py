@@ -1,7 +1,5 @@
 """Reading lists and tables as people save them: any line ending or separator, empty rows, a title on top."""
 
-import csv
-import io
 import math
 import os
 import re
@@ -9,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
+from flowprep.columns import MOST_TITLE_ROWS, SEPARATORS, column_name, numbered_rows, separators_in
 from flowprep.errors import FlowprepError
 
 MAX_ANNOTATION_BYTES = 256 << 20
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 50
 
 
 def find_files(path: Path, pattern: str) -> list[Path]:
@@ -40,7 +37,7 @@ def read_lines(path: Path, pattern: str, example: str, mark: str) -> Iterator[tu
     """Each line's place, and its match of `pattern`. Leading lines in which `mark` is not found are a title."""
     expression, started = re.compile(pattern, re.IGNORECASE), False
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        text = line.replace('"', "").strip().strip(_SEPARATORS + " \x1a")
+        text = line.replace('"', "").strip().strip(SEPARATORS + " \x1a")
         if found := expression.fullmatch(text):
             started = True
             yield f"{path} line {number}", found
@@ -50,17 +47,7 @@ def read_lines(path: Path, pattern: str, example: str, mark: str) -> Iterator[tu
 
 def split_rows(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
     """Each row that is not empty: its place, and its trimmed cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield f"{path} line {reader.line_num}", cells
-    except csv.Error as error:
-        raise FlowprepError(f"{path} line {reader.line_num}: {error}; look for an unclosed quote above it") from None
-
-
-def commonest_separator(text: str) -> str:
-    return max(_SEPARATORS, key=text[:10_000].count)
+    return ((f"{path} line {number}", cells) for number, cells in numbered_rows(path, text, separator))
 
 
 def read_table(
@@ -72,10 +59,10 @@ def read_table(
     is called by one of `synonyms` takes the name that this maps to, unless another column has it.
     """
     text = read_text(path)
-    for separator in sorted(_SEPARATORS, key=lambda each: -text[:10_000].count(each)):
+    for separator in separators_in(text):
         rows = split_rows(path, text, separator)
-        for where, cells in islice(rows, _MOST_TITLE_ROWS):
-            given = ["_".join(re.findall(r"[a-z]+|\d+", cell.lower())) for cell in cells]
+        for where, cells in islice(rows, MOST_TITLE_ROWS):
+            given = [column_name(cell) for cell in cells]
             header = [name if (meant := (synonyms or {}).get(name, name)) in given else meant for name in given]
             if set(required) <= set(header):
                 if twice := [name for name in header if name and header.count(name) > 1]:

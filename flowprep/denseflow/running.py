@@ -21,7 +21,8 @@ from flowprep.pipeline.jobs import Job, OpenSink, Outcome, Recipe
 from flowprep.pipeline.report import Report
 from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.store.keys import RGB_STACK, StackKey
-from flowprep.video.inputs import read_list
+from flowprep.video.inputs import LIST_SUFFIXES
+from flowprep.video.lists import read_list
 from flowprep.video.sources import Source, suffix_of
 
 
@@ -36,11 +37,11 @@ def denseflow(
     gpus: Sequence[int] | None = None,
     observer: Observer | None = None,
 ) -> Report:
-    """Write denseflow's files for a video, a frame folder, or a .txt list of those."""
+    """Write denseflow's files for a video, a frame folder, or a list of those."""
     refuse_urls(given, output)
     started, given, folder = time.monotonic(), os.fspath(given), Path(os.path.abspath(output))
     where = Where(device, gpus) if options.step else Where("cpu")
-    is_list = suffix_of(given) == ".txt" and os.path.isfile(given)
+    is_list = suffix_of(given) in LIST_SUFFIXES and os.path.isfile(given)
     sources = _listed(given, class_folder) if is_list else [_source(given, False, "")]
     if folder.exists() and not folder.is_dir():
         raise FlowprepError(f"the output {folder} is a file; give -o a folder")
@@ -82,8 +83,9 @@ def _compute(
 
 def _listed(path: str, class_folder: bool) -> list[Source]:
     sources: dict[str, Source] = {}
-    for number, text in read_list(path):
-        source = _source(text, class_folder, f"{path} line {number}")
+    for entry in read_list(path, [os.getcwd()]):
+        refuse_urls(entry.name)
+        source = _source(entry.name, class_folder, f"{path} line {entry.line}")
         first = sources.setdefault(source.key, source)
         if first.path != source.path:
             advice = "rename one" if class_folder else "add -cf for class folders, or rename one"

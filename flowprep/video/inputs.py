@@ -2,12 +2,12 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flowprep.errors import FlowprepError
-from flowprep.limits import MAX_LIST_BYTES
+from flowprep.paths import refuse_urls
+from flowprep.video.lists import read_list
 from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, readable_fingerprint, suffix_of
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv")
@@ -41,59 +41,28 @@ def find_sources(inputs: Iterable[str | os.PathLike[str]], root: str | os.PathLi
     return [sources[key] for key in sorted(sources)]
 
 
-def read_list(path: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a list file that are not blank, trimmed of spaces and enclosing quotes."""
-    if os.path.getsize(path) > MAX_LIST_BYTES:
-        raise FlowprepError(f"{path} is over {MAX_LIST_BYTES >> 30} GiB, the limit for a list; split it")
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            if "\0" in line:
-                raise FlowprepError(f"{path} is not UTF-8 text; save it as UTF-8, one path a line")
-            text = line.strip()
-            if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-                text = text[1:-1]
-            if text.strip(",;\t"):  # a spreadsheet's empty row
-                yield number, text
-
-
 def _given(path: str, root: str | None) -> Iterator[Source]:
     for found in _search(path):
         yield Source(_key(found, root or (os.path.dirname(path) if found == path else path), root), found)
 
 
 def _listed(path: str, root: str | None) -> list[Source]:
-    folder, sources, any_exists = root or os.path.dirname(path), [], False
-    for number, text in read_list(path):
-        places = ((each, os.path.join(base, each)) for base in (folder, os.getcwd()) for each in _spellings(text))
-        spelling, listed = next(
-            (place for place in places if os.path.exists(place[1])), (None, os.path.join(folder, text))
+    folder, sources = root or os.path.dirname(path), []
+    entries = read_list(path, [folder, os.getcwd()])
+    if entries and not any(entry.exists for entry in entries):
+        refuse_urls(entries[0].name)
+        raise FlowprepError(
+            f"no path in {path} exists (the first is {entries[0].path}); give --root their folder or, "
+            "if they are in another column, add a header that calls it path"
         )
-        any_exists |= spelling is not None
-        if not any_exists and _is_heading(text):
-            continue
-        listed, base = os.path.normpath(listed), folder
-        if not root and not os.path.isabs(spelling or text) and not listed.startswith(folder + os.sep):
+    for entry in entries:
+        listed, base = os.path.normpath(entry.path), folder
+        if not root and not os.path.isabs(entry.name) and not listed.startswith(folder + os.sep):
             # A relative line that leads elsewhere is its own key, which stays the same wherever the data is copied.
-            base = listed.removesuffix(re.sub(r"^(\.\./)+", "", os.path.normpath(spelling or text)))
-        origin = f"{os.path.basename(path)} line {number}"
+            base = listed.removesuffix(re.sub(r"^(\.\./)+", "", os.path.normpath(entry.name)))
+        origin = f"{os.path.basename(path)} line {entry.line}"
         sources += [Source(_key(found, base, root), found, origin) for found in list(_search(listed)) or [listed]]
-    if sources and not any_exists:
-        raise FlowprepError(f"no path in {path} exists (the first is {sources[0].path}); give --root their folder")
     return sources
-
-
-def _spellings(text: str) -> Iterator[str]:
-    """The line as it is, as Windows or macOS may have written it, and without further columns such as a label."""
-    yield text
-    text = os.path.expanduser(text.replace("\\", "/"))
-    for each in (text, re.sub(r"(\s+-?\d+)+$", "", text), re.split(r"[,;\t]", text)[0].strip("\"' ")):
-        yield from (unicodedata.normalize(form, each) for form in ("NFC", "NFD") if each)
-
-
-def _is_heading(text: str) -> bool:
-    """Whether a line above the first path is a title or a row of column names."""
-    is_name = text.lower() in ("file", "filename", "name", "path", "video", "videos")
-    return not re.search(r"[/\\]|\.\w{2,4}\b", text) and (is_name or re.search(r"[\s,;=]", text) is not None)
 
 
 def _key(path: str, folder: str, root: str | None) -> str:

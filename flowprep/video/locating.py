@@ -1,0 +1,67 @@
+"""What a name in a list stands for on the disk."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from flowprep.video.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix_of
+
+
+class Locator:
+    """Looks for listed names in `folders`, in that order. It remembers its answers, since labels repeat."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = list(dict.fromkeys(folders))
+        self._places: dict[str, tuple[str, str] | None] = {}
+        self._frame_folders: dict[str, bool] = {}
+
+    def find(self, name: str) -> tuple[str, str] | None:
+        """The spelling of `name` that exists, and its path."""
+        if name not in self._places:
+            places = ((each, os.path.join(folder, each)) for folder in self.folders for each in _spellings(name))
+            self._places[name] = next((place for place in places if name and os.path.exists(place[1])), None)
+        return self._places[name]
+
+    def path(self, name: str) -> str:
+        """Empty if there is no such file or folder."""
+        place = self.find(name)
+        return os.path.normpath(place[1]) if place else ""
+
+    def is_video(self, name: str) -> bool:
+        """Whether `name` is a video file or a folder of frames that exists."""
+        path = self.path(name)
+        if not os.path.isdir(path):
+            return has_video_suffix(path)
+        if path not in self._frame_folders:
+            self._frame_folders[path] = _holds_only_frames(path)
+        return self._frame_folders[path]
+
+
+def has_video_suffix(name: str) -> bool:
+    return suffix_of(unquoted(name)) in VIDEO_SUFFIXES
+
+
+def has_folders(name: str) -> bool:
+    return "/" in name or "\\" in name
+
+
+def unquoted(text: str) -> str:
+    is_enclosed = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if is_enclosed else text
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """The name as it is, and as Windows or macOS may have written it."""
+    yield name
+    plain = os.path.expanduser(unquoted(name).replace("\\", "/"))
+    forms = dict.fromkeys(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))
+    yield from (each for each in forms if each and each != name)
+
+
+def _holds_only_frames(folder: str) -> bool:
+    if not os.access(folder, os.R_OK):
+        return False
+    entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    if any(entry.is_dir() or suffix_of(entry.name) in VIDEO_SUFFIXES for entry in entries):
+        return False
+    return any(suffix_of(entry.name) in IMAGE_SUFFIXES for entry in entries)
