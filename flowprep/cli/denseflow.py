@@ -50,7 +50,7 @@ def command(
 ) -> int:
     """Run with denseflow's flags, and write its files and flow.
 
-    INPUT is a video, a folder of frames, or a .txt list of those. For example: flowprep denseflow a.avi -b=20 -s=1
+    INPUT is a video, a folder of frames, or a list of those. For example: flowprep denseflow a.avi -b=20 -s=1
     """
     from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_report

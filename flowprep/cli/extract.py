@@ -26,7 +26,11 @@ from flowprep.cli import options as shared
 @click.option("--flow/--no-flow", default=None, help="With --rgb --no-flow, only frames are stored.")
 @click.option("--codec", type=shared.CODEC, help="[default: packed]")
 @click.option("--precision", type=shared.NUMBER, metavar="PX", help="The quantisation step.  [default: 1/16]")
-@click.option("--dataset", metavar="NAME", help="hmdb51, ucf101, kinetics, charades, kth, yup, mpii or csv.")
+@click.option(
+    "--dataset",
+    metavar="NAME",
+    help="hmdb51, ucf101, kinetics, charades, kth, yup, mpii, ssv2, activitynet, list, videolist, rawframes or csv.",
+)
 @click.option("--annotations", metavar="PATH", help="Its labels and splits. With no INPUT, only these are updated.")
 @click.option("--root", metavar="DIR", help="What keys are relative to.  [default: the input or list's folder]")
 @click.option("--part", type=shared.PART, help="One share of the videos; I runs from 0 to N-1, or from 1 to N.")

@@ -17,8 +17,9 @@ _LONGEST_KINETICS_SECONDS = 12
 
 def attach(store: Path, listing: Listing) -> list[str]:
     """Make `listing` the store's annotations, and return messages for the user."""
-    (annotations, naming), opened = listing, Store(store)
-    keys = opened.videos
+    opened = Store(store)
+    keys, naming = opened.videos, listing.naming
+    annotations = _named_as_stored(listing, keys) if listing.optional_prefix else listing.annotations
     names = list(dict.fromkeys(sample.video for sample in annotations.samples))
     found = match(names, keys, naming)
     misfits = list(_misfits(names, keys, found, listing))
@@ -38,6 +39,19 @@ def attach(store: Path, listing: Listing) -> list[str]:
     splits = f"; splits {', '.join(annotations.split_names)}" if annotations.split_names else ""
     summary = f"{annotations.dataset} labels: {count:,} samples in {len(annotations.classes):,} classes{splits}"
     return [summary, *remarks, *misfits]
+
+
+def _named_as_stored(listing: Listing, keys: list[str]) -> Annotations:
+    """Each name with or without the optional prefix, as its video has it. Missing videos follow the majority."""
+    samples, prefix = listing.annotations.samples, listing.optional_prefix
+    names = list(dict.fromkeys(sample.video for sample in samples))
+    choices = [names, [prefix + name for name in names], [name.removeprefix(prefix) for name in names]]
+    stored = [match(spellings, keys, listing.naming).keys for spellings in choices]
+    commonest_first = sorted(zip(choices, stored), key=lambda choice: -len(choice[1]))
+    spelling = dict(zip(names, commonest_first[0][0]))
+    for spellings, found in reversed(commonest_first):
+        spelling.update((name, spelled) for name, spelled in zip(names, spellings) if spelled in found)
+    return replace(listing.annotations, samples=[replace(each, video=spelling[each.video]) for each in samples])
 
 
 def _keeping_numbers(new: Annotations, old: Annotations, store: Path) -> tuple[Annotations, list[str]]:

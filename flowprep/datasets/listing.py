@@ -11,6 +11,7 @@ from flowprep.errors import FlowprepError
 from flowprep.store.annotations import Annotations, Sample, Span
 from flowprep.store.matching import Naming
 
+MOST_CLASSES = 100_000  # where a file gives their numbers
 ROLES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
@@ -23,6 +24,7 @@ class Listing(NamedTuple):
 
     annotations: Annotations
     naming: Naming
+    optional_prefix: str = ""  # what only some copies of the videos have before their names
 
 
 @dataclass
@@ -90,6 +92,20 @@ class Builder:
             samples.append(Sample(video, labels, span, row.group, row.splits, actions))
         multi_label = multi_label or any(len(sample.labels) > 1 for sample in samples)
         return Listing(Annotations(classes, samples, self._dataset, multi_label), self._naming)
+
+
+def classes_by_number(where: str, numbered: Iterable[tuple[str, int]]) -> list[str]:
+    """The class names, each at the place that its number gives. Numbers that no name has get one."""
+    names: dict[int, str] = {}
+    numbers: dict[str, int] = {}
+    for name, number in numbered:
+        if not 0 <= number < MOST_CLASSES:
+            raise FlowprepError(f"{where}: the class {name!r} has the number {number}; use 0 to {MOST_CLASSES - 1}")
+        if names.setdefault(number, name) != name:
+            raise FlowprepError(f"{where}: the classes {names[number]!r} and {name!r} both have the number {number}")
+        if numbers.setdefault(name, number) != number:
+            raise FlowprepError(f"{where}: the class {name!r} has the numbers {numbers[name]} and {number}")
+    return [names.get(number, f"class {number}") for number in range(max(names, default=-1) + 1)]
 
 
 def role_of(where: str, text: str) -> str:

@@ -1,14 +1,17 @@
 """Reading lists and tables as people save them: any line ending or separator, empty rows, a title on top."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from flowprep.columns import MOST_TITLE_ROWS, SEPARATORS, column_name, numbered_rows, separators_in
 from flowprep.errors import FlowprepError
+from flowprep.store.files import shaped
 
 MAX_ANNOTATION_BYTES = 256 << 20
 
@@ -31,6 +34,21 @@ def read_text(path: Path) -> str:
     if "\0" in text or "\ufffd" in text:
         raise FlowprepError(f'{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet: "CSV UTF-8")')
     return text
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FlowprepError(f"{path} is not valid JSON ({error}); download or save it again") from None
+
+
+def in_shape(where: str, value: Any, shape: Any, example: str) -> Any:
+    """JSON values as the type `shape`."""
+    try:
+        return shaped(value, shape)
+    except ValueError as error:
+        raise FlowprepError(f"{where}: {error}; expected JSON like {example}") from None
 
 
 def read_lines(path: Path, pattern: str, example: str, mark: str) -> Iterator[tuple[str, re.Match[str]]]:
@@ -59,17 +77,30 @@ def read_table(
     is called by one of `synonyms` takes the name that this maps to, unless another column has it.
     """
     text = read_text(path)
+    table = find_header(path, text, required, synonyms or {})
+    if table is None:
+        first = text.strip().partition("\n")[0][:80]
+        raise FlowprepError(
+            f"{path} has no header with the columns {', '.join(required)}; it begins {first!r}. "
+            "Name its columns so, or give its format with --dataset"
+        )
+    return table
+
+
+def find_header(
+    path: Path, text: str, required: Sequence[str], synonyms: Mapping[str, str]
+) -> Iterator[tuple[str, dict[str, str]]] | None:
+    """The rows below the header, as `read_table` gives them; None if `text` has no such header."""
     for separator in separators_in(text):
         rows = split_rows(path, text, separator)
         for where, cells in islice(rows, MOST_TITLE_ROWS):
             given = [column_name(cell) for cell in cells]
-            header = [name if (meant := (synonyms or {}).get(name, name)) in given else meant for name in given]
+            header = [name if (meant := synonyms.get(name, name)) in given else meant for name in given]
             if set(required) <= set(header):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise FlowprepError(f"{where}: two columns both give the {twice[0]}; remove or rename one")
                 return _records(rows, cells, header, separator)
-    first = text.strip().partition("\n")[0][:80]
-    raise FlowprepError(f"{path} has no header with the columns {', '.join(required)}; it begins {first!r}")
+    return None
 
 
 def _records(

@@ -50,7 +50,7 @@ def read_list(path: str, folders: Sequence[str]) -> list[ListedPath]:
     """The paths in a list file. Relative ones are looked for in each of `folders` in turn."""
     text = _read_text(path)
     numbered = enumerate(text.split("\n"), 1)
-    lines = [_Line(number, line.strip(" ")) for number, line in numbered if line.strip().strip(SEPARATORS + " \"\x1a")]
+    lines = [_Line(number, line.strip(" ")) for number, line in numbered if line.strip().strip(SEPARATORS + ' "\x1a')]
     reader = _ListReader(path, text, Locator(folders))
     header = reader.find_header(lines)
     names = reader.names_under(header) if header else reader.names_without_header(lines)
