@@ -127,7 +127,7 @@ def test_thumos_trains_on_its_validation_videos_and_keeps_its_numbers(read):
     }
     annotations = read({"thumos14.json": {"database": database}, "blocked.json": []}, "THUMOS14").annotations
     assert annotations.classes == ["Diving", "class 1", "CliffDiving"]
-    assert [(sample.labels, sample.splits) for sample in annotations.samples] == [((0, 2), TRAIN), ((0,), TEST)]
+    assert [(sample.labels, sample.splits) for sample in annotations.samples] == [((0,), TEST), ((0, 2), TRAIN)]
 
 
 @pytest.mark.parametrize("listed", ["", "v_"])
@@ -156,6 +156,11 @@ def test_activitynet_videos_may_have_v_before_their_ids(read, tmp_path, listed):
         (None, {"l.txt": "a.mp4 1.5 4 golf\n"}, "is not one label"),
         (None, {"l.txt": "a.mp4 999999999\n"}, "a label is 999999999"),
         (None, {"l.csv": "a.mp4,0,10,3\n"}, "no header .* --dataset"),
+        (None, {"l.csv": "video,duration\na.mp4,12\n"}, "no header with the columns video, label"),
+        (None, {"l.csv": "a.mp4,1\nb.mp4,1\nTotal,2\n"}, "line 3: 'Total' is no video file"),
+        (None, {"l.json": "// my labels\n{}"}, "not valid JSON"),
+        (None, {"l.json": {"database": {"a": video("training", ([0, 1], " "))}}}, "has no label"),
+        (None, SOMETHING | {"test-answers.csv": "9e0;Holding something\n"}, "line 1 is '9e0"),
         (None, {"golf_test_split1.txt": "a.avi 1\n"}, "--dataset hmdb51"),
         (None, {"trainlist01.txt": "golf/a.avi 1\n"}, "--dataset ucf101"),
         (None, {"l.json": {"a": 1}}, "--dataset activitynet or --dataset ssv2"),

@@ -46,6 +46,8 @@ def read_activitynet(path: Path) -> Listing:
         for each in video["annotations"]:
             start, end = (min(_seconds(where, time), duration) for time in each["segment"])
             label = each["label"].strip()
+            if not label:
+                raise FlowprepError(f"{where}: the segment from {start:g} seconds has no label")
             if start < end and label.lower() != _NO_CLASS:  # a few published segments are empty
                 builder.add(where, name, [label], splits, Span(start, end, "seconds"))
                 numbers.add((label, each.get("label_id")))
@@ -65,7 +67,8 @@ def has_database(file: Path) -> bool:
 
 def _videos(file: Path) -> Iterator[tuple[str, str, str | None, _Video]]:
     """Each video's place for messages, its name, its role and its entry."""
-    for name, entry in in_shape(str(file), read_json(file), _File, _EXAMPLE)["database"].items():
+    database = in_shape(str(file), read_json(file), _File, _EXAMPLE)["database"]
+    for name, entry in sorted(database.items()):
         where = f"{file}, video {name}"
         video = in_shape(where, entry, _Video, _EXAMPLE)
         role = role_of(where, video["subset"].strip()) if video.get("subset") else role_in_name(file)

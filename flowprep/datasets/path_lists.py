@@ -61,12 +61,16 @@ def list_files(path: Path) -> list[Path]:
 
 
 def is_path_list(file: Path) -> bool:
-    """Whether `file` can be nothing but such a list. Several cells may be a table's that has lost its header."""
+    """Whether `file` is such a list, and not a table of other columns or one that has lost its header."""
     lines = [line for _, line in islice(_lines(file), 2 * MOST_TITLE_ROWS)]
     rows = _without_title([_parse("", line) for line in lines])
-    is_table = any(len(re.findall(f"[{SEPARATORS}]", line)) > 1 for line in lines[-len(rows) :])
-    is_labelled = bool(rows) and all(row.numbers or has_video_suffix(row.path) for row in rows)
-    return is_labelled and not (is_table and file.suffix.lower() in (".csv", ".tsv"))
+    if not rows or not all(row.numbers or has_video_suffix(row.path) for row in rows):
+        return False
+    widths = [len(re.split(f"[{SEPARATORS}]", line)) for line in lines]
+    title_widths, row_widths = widths[: -len(rows)], widths[-len(rows) :]
+    has_header = bool(title_widths) and title_widths[-1] == row_widths[0] > 1
+    has_more_columns = file.suffix.lower() in (".csv", ".tsv") and max(row_widths) > 2
+    return not has_header and not has_more_columns
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
@@ -79,7 +83,10 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
 def _read_rows(file: Path) -> list[_Row]:
     rows = _without_title([_parse(f"{file} line {number}", line) for number, line in _lines(file)])
     is_numbered = any(row.numbers for row in rows)
+    names_files = 2 * sum(has_video_suffix(row.path) for row in rows) > len(rows)
     for row in rows:
+        if names_files and "." not in row.path and not has_folders(row.path):
+            raise FlowprepError(f"{row.where}: {row.path!r} is no video file, as the others are; remove the line")
         if re.search(rf"[{SEPARATORS}]|^-?\d[\d.]*(\s|$)", row.word):
             raise FlowprepError(
                 f"{row.where}: {row.word!r} is not one label; give whole numbers, or a CSV with a header of columns"

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from flowprep.datasets import activitynet, path_lists, plain, something
-from flowprep.datasets.text import find_files, read_text
+from flowprep.datasets.text import find_files, read_json, read_text
 from flowprep.errors import FlowprepError
 
 # Their lines resemble `path label`, but their numbers mean something else.
@@ -19,7 +19,7 @@ _PUBLISHED_LISTS = {
 
 def recognise(path: Path) -> str:
     """A name in DATASETS. What is not recognised is left to the plain CSV's reader, which says what it lacks."""
-    if path.is_file() and read_text(path).lstrip().startswith(("{", "[")) and path.suffix.lower() == ".json":
+    if path.is_file() and path.suffix.lower() == ".json":
         return _json_dataset(path)
     if any(map(plain.has_header, find_files(path, plain.CSV_FILES))):
         return "csv"
@@ -46,6 +46,7 @@ def _json_dataset(file: Path) -> str:
     is_among_its_files = all(find_files(file.parent, each) for each in (something.CLASS_FILE, something.ROLE_FILES))
     if '"template"' in read_text(file) or (has_its_name and is_among_its_files):
         return "ssv2"
+    read_json(file)  # which says so if it is not JSON at all
     raise FlowprepError(
         f"{file} is JSON of no known data set; add --dataset activitynet or --dataset ssv2 to see what it lacks, "
         "or give a CSV with the columns video and label"

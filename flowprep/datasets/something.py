@@ -12,6 +12,7 @@ from flowprep.store.matching import Naming
 CLASS_FILE = r"(.*[-_])?labels\.json"
 ROLE_FILES = r"(.*[-_])?(train|val|validation|test)\.json"
 ANSWER_FILE = r"(.*[-_])?test[-_]answers\.csv"
+_ANSWER = r"([0-9]+)(?:\.0+)?[;,|\s]+(.+)"
 
 
 class _Video(TypedDict):
@@ -55,7 +56,7 @@ def _answers(folder: Path) -> dict[str, str]:
     """The class of each test video, by its id."""
     answers = {}
     for file in find_files(folder, ANSWER_FILE):
-        for _, line in read_lines(file, r"(\d+)\s*[;,|\s]\s*(.+)", "50058;Holding something", r"^\d+[;,]"):
+        for _, line in read_lines(file, _ANSWER, "50058;Holding something", r"[;,|\t].*something|^\d\S*$"):
             answers[line[1]] = line[2]
     return answers
 
