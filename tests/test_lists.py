@@ -51,6 +51,7 @@ def keys(tmp_path):
         "{},golf\n{},run\n",
         "{};3\n{};12\n",
         "{} 12 3\n{} 40 3\n",
+        "Path,Speed (m/s)\n{},1,5\n{},2,5\n",
         "File name\n{}\n{}\n",
         "Video list\n{}\n{}\n",
     ],

@@ -22,7 +22,7 @@ from flowprep.video.locating import Locator, has_folders, has_video_suffix, unqu
 
 _SAMPLE_ROWS = 200
 _KNOWN_COLUMNS = VIDEO_COLUMNS | LABEL_COLUMNS
-_OTHER_COLUMNS = {"id", "index", "split", "subset", "group", "frames", "num_frames", "total_frames", "duration"}
+_OTHER_COLUMNS = {"id", "index", "split", "subset", "group", "frames", "num_frames", "total_frames", "duration", "fps"}
 _ADD_HEADER = "add a header that calls one column path"
 
 Row = TypeVar("Row")
@@ -95,7 +95,7 @@ class _ListReader:
             is_one_column = "_".join(columns) in VIDEO_COLUMNS
             return not is_one_column and set(columns) <= _KNOWN_COLUMNS | _OTHER_COLUMNS
         others = [cell for cell, column in zip(cells, columns) if column not in known]
-        is_data = any(cell.isdecimal() or has_folders(cell) or self.locator.is_video(cell) for cell in others)
+        is_data = any(re.fullmatch(r"\d+|\S*[/\\]\S*", cell) or self.locator.is_video(cell) for cell in others)
         return len(known) > 1 or not is_data
 
     def names_under(self, header: _Header) -> Iterator[tuple[int, str]]:
@@ -143,6 +143,8 @@ class _ListReader:
                 return name
         if header.separator == " ":
             return joined
+        if column == 0 and not self.locator.find(cells[0]):
+            return cells[0]
         raise FlowprepError(
             f"{self.path} line {number} has more cells than the header; "
             f"put quotes around text with {header.separator!r}"
@@ -239,6 +241,8 @@ class _ListReader:
         return names[0] or line
 
     def _cells(self, line: str, separator: str) -> list[str]:
+        if '"' not in line:  # much quicker than a CSV reader for each line
+            return [cell.strip() for cell in line.split(separator)] if separator != " " else line.split()
         return next((cells for _, cells in numbered_rows(self.path, line, separator)), [""])
 
     def _differ(self, columns: Iterable[list[str]]) -> bool:

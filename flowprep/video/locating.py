@@ -30,8 +30,8 @@ class Locator:
     def is_video(self, name: str) -> bool:
         """Whether `name` is a video file or a folder of frames that exists."""
         path = self.path(name)
-        if not os.path.isdir(path):
-            return has_video_suffix(path)
+        if not path or has_video_suffix(path):
+            return bool(path)
         if path not in self._frame_folders:
             self._frame_folders[path] = _holds_only_frames(path)
         return self._frame_folders[path]
@@ -59,7 +59,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 
 def _holds_only_frames(folder: str) -> bool:
-    if not os.access(folder, os.R_OK):
+    if not os.path.isdir(folder) or not os.access(folder, os.R_OK):
         return False
     entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
     if any(entry.is_dir() or suffix_of(entry.name) in VIDEO_SUFFIXES for entry in entries):
