@@ -97,3 +97,13 @@ def test_what_cannot_be_read_in_place_says_so(videos, tmp_path):
             find_sources([path])
     report = extract(tmp_path / "in", tmp_path / "store")
     assert report.done == 0 and ["unpack it first" in failure.reason for failure in report.failures] == [True] * 4
+
+
+@pytest.mark.parametrize("line", ["{}", "{} 3", "{},golf", "golf;{}"])
+def test_a_list_may_name_archives_and_their_members(videos, tmp_path, line):
+    pack(tmp_path / "a.tar", videos)
+    pack(tmp_path / "b.zip", videos, NAMES[:1])
+    (tmp_path / "golf").mkdir()
+    (tmp_path / "list.txt").write_text("".join(line.format(each) + "\n" for each in (f"a.tar/{NAMES[1]}", "b.zip")))
+    keys = [source.key for source in find_sources([tmp_path / "list.txt"])]
+    assert keys == [f"a.tar/{NAMES[1]}", f"b.zip/{NAMES[0]}"]

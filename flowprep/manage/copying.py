@@ -13,6 +13,7 @@ from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError, NotStoredError
 from flowprep.manage.labels import merged_annotations
 from flowprep.manage.merging import history_of, merged_settings, refuse_different_videos
+from flowprep.paths import refuse_urls
 from flowprep.store import StackKey, Store
 from flowprep.store.annotations import in_split, save_annotations
 from flowprep.store.codecs import FlowCodec, flow_codec
@@ -76,6 +77,7 @@ def copy(
 
     Settings, videos or labels that conflict raise FlowprepError before anything is written.
     """
+    refuse_urls(destination)
     started, path = time.monotonic(), Path(os.path.abspath(destination))
     named = StackFilter.of(methods, strides, gammas, scale, rgb=False)
     choice = _Choice(replace(named, flow=True, rgb=rgb), flow_codec(codec) if codec else None)
