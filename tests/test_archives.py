@@ -97,6 +97,50 @@ def test_what_cannot_be_read_in_place_says_so(videos, tmp_path):
             find_sources([path])
     report = extract(tmp_path / "in", tmp_path / "store")
     assert report.done == 0 and ["unpack it first" in failure.reason for failure in report.failures] == [True] * 4
+    assert sum("cut short" in failure.reason for failure in report.failures) == 3
+    shutil.copy(whole, tmp_path / "in/within.tar")
+    assert extract(tmp_path / "in", tmp_path / "store").done == 3
+    assert "within.tar" not in [failure.key for failure in flowprep.open_store(tmp_path / "store").failures]
+
+
+def test_unpacking_a_stored_archive_stores_nothing_twice(videos, tmp_path):
+    archive = pack(tmp_path / "in/a.zip", videos, compression=zipfile.ZIP_DEFLATED)
+    keys = extracted(archive.parent, tmp_path / "store").videos
+    with zipfile.ZipFile(archive) as zipped:
+        zipped.extractall(archive.parent)
+    assert extracted(archive.parent, tmp_path / "store").videos == keys
+
+
+def test_another_file_of_the_same_name_and_size_is_not_the_unpacked_one(tmp_path):
+    (tmp_path / "a.y4m").write_text("one")
+    pack(tmp_path / "a.tar", tmp_path, ["a.y4m"])
+    (tmp_path / "a.y4m").write_text("two")
+    assert [source.key for source in find_sources([tmp_path])] == ["a.tar/a.y4m", "a.y4m"]
+
+
+def test_joined_tars_and_hard_links_are_read_whole(videos, tmp_path):
+    os.link(videos / NAMES[0], videos / "twin.avi")
+    tars = [pack(tmp_path / "a.tar", videos, [NAMES[0], "twin.avi"]), pack(tmp_path / "b.tar", videos, NAMES[1:])]
+    (tmp_path / "both.tar").write_bytes(b"".join(each.read_bytes() for each in tars) + b"padding")
+    members = archives.members_of(str(tmp_path / "both.tar"))
+    assert sorted(members) == sorted([*NAMES, "twin.avi"])
+    for name, member in members.items():
+        with member.open() as file:
+            assert file.read() == (videos / name).read_bytes()
+
+
+def test_the_zip_command_keeps_names_without_marking_them_as_utf8(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
+        zipped.writestr("cafXX/a.avi", "")
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"XX/", "é/".encode()))
+    assert [source.key for source in find_sources([tmp_path / "a.zip"])] == ["a.zip/café/a.avi"]
+
+
+def test_a_rare_compression_fails_only_its_own_videos(videos, tmp_path):
+    pack(tmp_path / "in/a.zip", videos, NAMES[:1], zipfile.ZIP_BZIP2)
+    pack(tmp_path / "in/b.zip", videos, NAMES[1:])
+    report = extract(tmp_path / "in", tmp_path / "store")
+    assert report.done == 2 and ["unpack the archive" in failure.reason for failure in report.failures] == [True]
 
 
 @pytest.mark.parametrize("line", ["{}", "{} 3", "{},golf", "golf;{}"])

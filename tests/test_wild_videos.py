@@ -14,10 +14,11 @@ import flowprep
 from flowprep.denseflow import Options, denseflow
 from flowprep.denseflow.options import Resizing
 from flowprep.errors import VideoError
+from flowprep.video.brightness import choose_brightness
 from flowprep.video.decode import Decoded, decode, read_video
 from flowprep.video.encode import write_video
 from flowprep.video.geometry import GREY, RGB, Geometry
-from flowprep.video.sequences import images_in, in_order
+from flowprep.video.sequences import images_in, in_order, look_like_frames
 from tests.support import extract, extracted, panning, write_lossless
 from tests.test_video import add_silence, assert_shows, decoded, grey, write_stamped
 
@@ -44,6 +45,18 @@ def test_all_eight_orientations(tmp_path, degrees, mirrored, size):
     path = write_stamped(tmp_path / "a.mp4", frames, EVEN, prepare=lambda s: s.set_display_rotation(degrees, mirrored))
     shown = np.rot90(grey(FRAMES[:3]), degrees // 90, axes=(1, 2))[..., :: -1 if mirrored else 1]
     assert_shows(decoded(path, Geometry(shown.shape[:0:-1]))[0], shown)
+
+
+def test_an_orientation_that_h264_states_once_holds_for_all_frames(tmp_path):
+    with av.open(str(write_stamped(tmp_path / "a.mp4", FRAMES[:5], EVEN))) as plain:
+        stream = plain.streams.video[0]
+        flip = av.BitStreamFilterContext("h264_metadata=display_orientation=insert:flip=horizontal", stream)
+        with av.open(str(tmp_path / "b.mp4"), "w") as flipped:
+            copy = flipped.add_stream_from_template(stream)
+            for packet in (each for read in plain.demux(stream) for each in flip.filter(read)):
+                packet.stream = copy
+                flipped.mux(packet)
+    assert_shows(decoded(tmp_path / "b.mp4")[0], grey(FRAMES[:5])[..., ::-1])
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
@@ -236,7 +249,9 @@ def test_denseflow_can_be_rerun_on_the_folder_that_it_wrote_into(tmp_path):
 @pytest.mark.parametrize(
     "names",
     ["left_1 left_2 right_3 right_4", "cam1_1 cam1_2 cam2_3 cam2_4", "s1_c1_1 s1_c1_2 s1_c2_1 s1_c2_2", "a1 b2",
-     "take_1_frame_1 take_1_frame_2 take_2_frame_3", "flow_x_1 flow_x_2 flow_y_1 flow_y_2", "1 1_mask 2 2_mask"],
+     "take_1_frame_1 take_1_frame_2 take_2_frame_3", "flow_x_1 flow_x_2 flow_y_1 flow_y_2", "1 1_mask 2 2_mask",
+     "aachen_1_0_left8bit aachen_1_1_left8bit aachen_2_0_left8bit aachen_2_1_left8bit", "01_1_000 01_1_001 01_2_000",
+     "2024-01-01_000 2024-01-01_001 2024-01-02_000 2024-01-02_001", "cam_0_1 cam_0_2 cam_1_3"],
 )  # fmt: skip
 def test_two_sequences_are_never_joined(tmp_path, names):
     for name in names.split():
@@ -249,11 +264,44 @@ def test_two_sequences_are_never_joined(tmp_path, names):
     "names",
     ["IMG_20240101_235959 IMG_20240101_235960 IMG_20240102_000001",
      "2024-01-01T23h59m58s 2024-01-01T23h59m59s 2024-01-02T00h00m00s",
+     "12-30-05.250 12-30-05.750 12-30-06.250", "aachen_1_0_left8bit aachen_1_1_left8bit",
      "frame1_t40 frame2_t80", "S001C002_1 S001C002_2"],
 )  # fmt: skip
 def test_one_sequence_may_have_several_numbers(names):
     names = [f"{name}.png" for name in names.split()]
     assert in_order(["thumb9.png", *names[::-1]])[0] == names
+
+
+def test_a_pattern_joins_what_one_counter_runs_through(tmp_path):
+    for number, frame in enumerate(FRAMES[:4]):
+        write_frames(tmp_path / "clip", f"sec{number // 2}_frame{number}.bmp", [frame])
+    assert extract(tmp_path / "clip", tmp_path / "store").failures
+    assert extracted(tmp_path / "clip", tmp_path / "store", frame_pattern="*")["clip"].frames == 4
+
+
+@pytest.mark.parametrize("name", ["{:03d}.png", "frame_{}.png", "flow_x_{}.png"])
+def test_a_stray_image_does_not_displace_a_sequence(tmp_path, name):
+    write_frames(tmp_path, name, FRAMES[:5])
+    write_frames(tmp_path, "IMG_2041.png", FRAMES[:1])
+    frames, found = decoded(tmp_path)
+    assert len(frames) == 5 and kinds(found) == ["images left out"]
+
+
+@pytest.mark.parametrize(
+    ("names", "are_frames"),
+    [("1000|1033|1067|1100", True), ("1305031102.175304|1305031102.211214|1305031102.243211", True),
+     ("0_cam3|1_cam3|2_cam3", True), ("10.11.12|10.11.13", True), ("IMG_2041|IMG_2077|IMG_2300", False),
+     ("Screenshot 2024-01-01 at 10.11.12|Screenshot 2024-01-02 at 10.15.40", False), ("logo|cover", False)],
+)  # fmt: skip
+def test_a_few_images_are_frames_if_their_numbers_run_evenly(names, are_frames):
+    assert look_like_frames([f"{name}.png" for name in names.split("|")], 0) == are_frames
+
+
+@pytest.mark.parametrize("size", [(1080, 1920), (720, 1280), (48, 64)])
+def test_brightness_covers_every_channel_but_no_telemetry_row(size):
+    image = np.full((*size, 3), (500, 8000, 20000), np.uint16)
+    image[0, ::2], image[-2:] = 0, 65535
+    assert choose_brightness([image]) == (500, 20000)
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -23,7 +23,7 @@ from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.store.keys import RGB_STACK, StackKey
 from flowprep.video.inputs import LIST_SUFFIXES
 from flowprep.video.lists import read_list
-from flowprep.video.sources import Source, suffix_of
+from flowprep.video.sources import Source, exists, suffix_of
 
 
 def denseflow(
@@ -99,7 +99,7 @@ def _listed(path: str, class_folder: bool) -> list[Source]:
 
 
 def _source(text: str, class_folder: bool, origin: str) -> Source:
-    found = next(filter(os.path.exists, (text, text.replace("\\", "/").rstrip(",;"))), None)
+    found = next(filter(exists, (text, text.replace("\\", "/").rstrip(",;"))), None)
     if found is None:  # denseflow exits with 1 here
         where = f" ({origin}; paths are relative to the working directory)" if origin else ""
         raise RunAbortedError(f"{text!r} does not exist{where}")

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from flowprep.store import Store
-from flowprep.video.sources import Source
+from flowprep.video.sources import Source, existing_member
 
 
 def find_duplicates(sources: Sequence[Source], store: Store | None) -> dict[str, Source]:
     """For each new key that is a second way to a file, the source under the key that the file has or gets.
 
     Links to folders are followed. A link to a single file or frame folder is a sample of its own, as a copy is.
+    A file that was unpacked beside its archive is the same sample as the stored member.
     """
     stored = set() if store is None else set(store.videos)
     new = [source for source in sources if source.key not in stored]
@@ -26,7 +27,10 @@ def find_duplicates(sources: Sequence[Source], store: Store | None) -> dict[str,
         names = {os.path.basename(source.key) for source in new}
         for history in store.index.histories(sorted(key for key in stored if os.path.basename(key) in names)):
             for entry in history.current.places:
-                owners.setdefault(place(entry.path), Source(entry.key, entry.path, given=tuple(entry.given)))
+                owner = Source(entry.key, entry.path, given=tuple(entry.given))
+                owners.setdefault(place(entry.path), owner)
+                if (member := existing_member(entry.path)) and (unpacked := member.unpacked_copy()):
+                    owners.setdefault(place(unpacked), owner)
     duplicates = {}
     for source in sorted(new, key=lambda source: _links_in_key(source, real_folder)):
         owner = owners.setdefault(place(source.path), source)

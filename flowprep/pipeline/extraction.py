@@ -17,6 +17,7 @@ from flowprep.pipeline.request import Request
 from flowprep.pipeline.runner import Observer, Where
 from flowprep.pipeline.store_run import RunOptions, StoreRun
 from flowprep.store.marker import read_marker
+from flowprep.store.records import Failure
 from flowprep.store.summary import size_on_disk, span_notes, unlisted_notes
 from flowprep.video.geometry import Geometry
 from flowprep.video.inputs import find_sources
@@ -95,9 +96,7 @@ def extract(
     with ExitStack() as resources:
         run = StoreRun(path, request, options, resources)
         search = Search(frame_pattern or "")
-        sources = find_sources(inputs, root, search)
-        report = run.extract(sources, _share(sources, part), policy)
-        report.passed_over = search.passed_over
+        report = _extract_found(run, find_sources(inputs, root, search), search, part, policy)
         if not dry_run:
             if listing is not None:
                 from flowprep.datasets import attach
@@ -109,6 +108,20 @@ def extract(
                 report.notes += span_notes(run.store_now)
             report.store_bytes = size_on_disk(path)
     report.seconds = time.monotonic() - started
+    return report
+
+
+def _extract_found(
+    run: StoreRun, found: list[Source], search: Search, part: tuple[int, int] | None, policy: Policy
+) -> Report:
+    """An unreadable archive fails this run, but is not recorded: once repaired, it has no key of its own."""
+    sources = [source for source in found if source.path not in search.unreadable]
+    report = run.extract(sources, _share(sources, part), policy)
+    report.passed_over = search.passed_over
+    for source in found:
+        if reason := search.unreadable.get(source.path):
+            report.failures.append(Failure(source.key, "read", reason))
+            report.videos += 1
     return report
 
 

@@ -107,7 +107,8 @@ class Planner:
         if not missing:
             return
         is_old_failure = failed is not None and not failed.decoding  # of release 0.1.0, which could read less
-        if own_failure and own_failure.stage == "decode" and not (self._policy.retries_failed or is_old_failure):
+        retries = self._policy.retries_failed or is_old_failure or source.frame_pattern != version.frame_pattern
+        if own_failure and own_failure.stage == "decode" and not retries:
             self._plan.failures.append(own_failure)
             return
         known_failure = None if comparison.is_news or is_old_failure else history.failure

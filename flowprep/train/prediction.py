@@ -13,6 +13,7 @@ from flowprep.export.names import output_names
 from flowprep.paths import refuse_urls
 from flowprep.train.footage import Footage, check_output
 from flowprep.train.runs import Run, load_run
+from flowprep.video.archives import is_archive_name
 from flowprep.video.inputs import LIST_SUFFIXES, find_sources
 from flowprep.video.sources import VIDEO_SUFFIXES, suffix_of
 
@@ -93,10 +94,10 @@ def predict_many(
 
 
 def is_one_video(path: Path) -> bool:
-    """Whether `path` is a video or a folder of frames, and not a folder or list of those."""
+    """Whether `path` is a video or a folder of frames, and not a folder, archive or list of those."""
     if path.is_dir():
         return [source.path for source in find_sources([path])] == [os.path.abspath(path)]
-    return suffix_of(path.name) not in LIST_SUFFIXES
+    return suffix_of(path.name) not in LIST_SUFFIXES and not is_archive_name(path.name)
 
 
 def _load(run: PathLike, features: PathLike | None) -> Run:

@@ -9,6 +9,8 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
@@ -19,10 +21,17 @@ _ARCHIVE_SUFFIXES = (".tar", ".zip")
 _PACKED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".rar", ".7z")
 UNPACK_ADVICE = "only .zip and uncompressed .tar files are read in place; unpack it first"
 _ZIP_HEADER = struct.Struct("<26x2H")  # a member's own header ends with the lengths of its name and extra field
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800  # flags
+_ZIP_UNIX = 3  # of the systems that make them
+_COMPARED_BYTES = 1 << 16
 
 
 def is_archive_name(name: str) -> bool:
     return name.lower().endswith(_ARCHIVE_SUFFIXES)
+
+
+def is_tar_header(block: bytes) -> bool:
+    return block[257:262] == b"ustar"
 
 
 def is_packed_name(name: str) -> bool:
@@ -52,17 +61,63 @@ class Member(NamedTuple):
 
     def open(self) -> IO[bytes]:
         """A seekable file. A compressed member is inflated to a temporary one, as videos are read out of order."""
-        file, info = open(self.archive, "rb", buffering=0), self.zip_info  # noqa: SIM115
-        if info is None:
-            return io.BufferedReader(_Window(file, self.offset, self.size, self.path))
-        lengths = _ZIP_HEADER.unpack(os.pread(file.fileno(), _ZIP_HEADER.size, self.offset).ljust(_ZIP_HEADER.size))
-        data = io.BufferedReader(
-            _Window(file, self.offset + _ZIP_HEADER.size + sum(lengths), info.compress_size, self.path)
-        )
-        if info.compress_type == zipfile.ZIP_STORED and not _is_encrypted(info):
-            return data
-        with data:
-            return _inflated(data, info)
+        if not self._is_compressed():
+            return self._stored_bytes()
+        if self.size > MAX_INFLATED_BYTES:
+            limit = f"{MAX_INFLATED_BYTES >> 30} GiB"
+            raise VideoError("decode", f"it is compressed, and over {limit}; unpack the archive first")
+        with ExitStack() as on_failure, self._stream() as stream:
+            copy = on_failure.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            on_failure.pop_all()
+        return copy
+
+    def unpacked_copy(self) -> str | None:
+        """Archives are often left beside what was unpacked from them, there or in a folder of their name."""
+        for folder in (os.path.dirname(self.archive), os.path.splitext(self.archive)[0]):
+            path = os.path.join(folder, self.name)
+            if os.path.isfile(path) and os.path.getsize(path) == self.size:
+                with suppress(OSError, VideoError), open(path, "rb") as file, self._stream() as stream:
+                    if file.read(_COMPARED_BYTES) == stream.read(_COMPARED_BYTES):
+                        return path
+        return None
+
+    def _is_compressed(self) -> bool:
+        info = self.zip_info
+        if info and info.flag_bits & _ZIP_ENCRYPTED:
+            raise VideoError("decode", "it is encrypted; unpack the archive first")
+        if info and info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise VideoError("decode", "it is compressed in another way than deflate; unpack the archive first")
+        return info is not None and info.compress_type == zipfile.ZIP_DEFLATED
+
+    def _stored_bytes(self) -> IO[bytes]:
+        file = open(self.archive, "rb", buffering=0)  # noqa: SIM115
+        start, size = self.offset, self.size
+        if self.zip_info:
+            header = os.pread(file.fileno(), _ZIP_HEADER.size, start).ljust(_ZIP_HEADER.size)
+            start += _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header))
+            size = self.zip_info.compress_size
+        return io.BufferedReader(_Window(file, start, size, self.path))
+
+    @contextmanager
+    def _stream(self) -> Iterator[IO[bytes] | zipfile.ZipExtFile]:
+        """Its content, to be read from the start."""
+        with self._stored_bytes() as data:
+            try:
+                yield zipfile.ZipExtFile(data, "r", self.zip_info) if self.zip_info and self._is_compressed() else data
+            except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                raise VideoError("decode", f"it cannot be inflated ({error})") from None
+
+
+class _Row(NamedTuple):
+    """Of an archive's table."""
+
+    name: str
+    is_file: bool
+    offset: int
+    size: int
+    zip_info: zipfile.ZipInfo | None = None
 
 
 def members_of(archive: str) -> dict[str, Member | None]:
@@ -93,52 +148,54 @@ def _size_and_time(path: str) -> tuple[int, int]:
 
 @lru_cache(maxsize=4096)
 def _list(archive: str, size_and_time: tuple[int, int]) -> dict[str, Member | None]:
-    rows: list[tuple[str, bool, int, int, zipfile.ZipInfo | None]]
     try:
-        if archive.lower().endswith(".zip"):
-            with zipfile.ZipFile(archive) as zipped:
-                files = (info for info in zipped.infolist() if not info.is_dir())
-                rows = [(i.filename.replace("\\", "/"), True, i.header_offset, i.file_size, i) for i in files]
-        else:
-            with open(archive, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-                rows = [
-                    (i.name, i.isreg() and not i.issparse(), i.offset_data, i.size, None) for i in tar if not i.isdir()
-                ]
-                file.seek(tar.offset)
-                if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops at a bad header in silence
-                    raise tarfile.ReadError("it does not end as a tar does")
+        rows = list(_zip_rows(archive) if archive.lower().endswith(".zip") else _tar_rows(archive))
     except (tarfile.TarError, zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        raise VideoError(
-            "read", f"the archive is cut short, damaged or compressed ({error}); {UNPACK_ADVICE}"
-        ) from None
+        reason = f"the archive is cut short, damaged or compressed ({error}); {UNPACK_ADVICE}"
+        raise VideoError("read", reason) from None
     members: dict[str, Member | None] = {}
-    for listed, is_plain, offset, size, info in rows:
-        parts = [part for part in listed.split("/") if part not in ("", ".")]
+    for row in rows:
+        parts = [part for part in row.name.split("/") if part not in ("", ".")]
         name = "/".join(parts)
-        is_usable = is_plain and ".." not in parts
-        members[name] = Member(archive, name, size_and_time, offset, size, info) if is_usable else None
+        member = Member(archive, name, size_and_time, row.offset, row.size, row.zip_info)
+        members[name] = member if row.is_file and ".." not in parts else None
     return members
 
 
-def _is_encrypted(info: zipfile.ZipInfo) -> bool:
-    return bool(info.flag_bits & 1)
+def _zip_rows(archive: str) -> Iterator[_Row]:
+    with zipfile.ZipFile(archive) as zipped:
+        for info in zipped.infolist():
+            name = info.filename
+            if info.create_system == _ZIP_UNIX and not info.flag_bits & _ZIP_UTF8:
+                # The zip command writes a file name's own bytes, which zipfile takes for code page 437.
+                name = os.fsdecode(info.orig_filename.encode("cp437"))
+            if not info.is_dir():
+                yield _Row(name.replace("\\", "/"), True, info.header_offset, info.file_size, info)
 
 
-def _inflated(data: IO[bytes], info: zipfile.ZipInfo) -> IO[bytes]:
-    if _is_encrypted(info):
-        raise VideoError("decode", "it is encrypted; unpack the archive first")
-    if info.file_size > MAX_INFLATED_BYTES:
-        raise VideoError(
-            "decode", f"it is compressed, and over {MAX_INFLATED_BYTES >> 30} GiB; unpack the archive first"
-        )
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        shutil.copyfileobj(zipfile.ZipExtFile(data, "r", info), copy)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        copy.close()
-        raise VideoError("decode", f"it cannot be inflated ({error})") from None
-    copy.seek(0)
-    return copy
+def _tar_rows(archive: str) -> Iterator[_Row]:
+    files: dict[str, tarfile.TarInfo] = {}
+    for info in _tar_headers(archive):
+        data = files[info.name] = files.get(info.linkname, info) if info.islnk() else info
+        if not info.isdir():
+            yield _Row(info.name, data.isreg() and not data.issparse(), data.offset_data, data.size)
+
+
+def _tar_headers(archive: str) -> Iterator[tarfile.TarInfo]:
+    """Also those of further tars that were joined on with cat."""
+    zeros = bytes(tarfile.BLOCKSIZE)
+    with open(archive, "rb") as file:
+        while True:
+            with tarfile.open(fileobj=file, mode="r:") as tar:
+                yield from tar
+                file.seek(tar.offset)
+            if (block := file.read(tarfile.BLOCKSIZE)) != zeros:  # tarfile stops at a bad header in silence
+                raise tarfile.ReadError("it does not end as a tar does")
+            while block == zeros:
+                block = file.read(tarfile.BLOCKSIZE)
+            if not is_tar_header(block):
+                return
+            file.seek(-len(block), os.SEEK_CUR)
 
 
 class _Window(io.RawIOBase):

@@ -1,5 +1,6 @@
 """Bringing frames of more than 8 bits down to 8, in one way for a whole video."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 _OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
 _MOST_SAMPLED_PIXELS = 1 << 16
+_TELEMETRY_ROWS = 4  # thermal cameras write their status into the first or last rows
 _NEARLY_ALL_LEVELS = 1 << 15  # of 16 bits
 
 
@@ -28,7 +30,7 @@ def choose_brightness(images: Iterable[np.ndarray]) -> Brightness | None:
     """The range that uint16 or floating-point `images` use. None if their upper 8 bits will do."""
     ranges, is_whole_numbers = [], True  # each image's least value, two percentiles, and its greatest
     for image in images:
-        values = image.ravel()[:: 1 + 2 * (image.size // _MOST_SAMPLED_PIXELS)]
+        values = _sampled_pixels(image)
         values, is_whole_numbers = values[np.isfinite(values)], image.dtype == np.uint16
         if values.size:
             ranges.append(np.percentile(values, [0, _OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT, 100]))
@@ -41,3 +43,10 @@ def choose_brightness(images: Iterable[np.ndarray]) -> Brightness | None:
     if is_whole_numbers and high - low >= _NEARLY_ALL_LEVELS:
         return None
     return Brightness(low, high if high > low else low + 1)
+
+
+def _sampled_pixels(image: np.ndarray) -> np.ndarray:
+    height, width = image.shape[:2]
+    margin = min(_TELEMETRY_ROWS, height // 8)
+    step = 1 + math.isqrt(height * width // _MOST_SAMPLED_PIXELS)
+    return image[margin : height - margin : step, ::step]

@@ -102,7 +102,8 @@ class Container(FrameSource):
         for frame in self._decoded(tally, on_progress):
             tags = (frame.rotation, frame.interlaced_frame, frame.color_trc, frame.colorspace)
             if tags != last_tags:  # reading the matrix of every frame would leave each to the garbage collector
-                last_tags, orientation = tags, Orientation.of(frame)
+                last_tags = tags
+                orientation = Orientation.of(frame) or orientation  # H.264 may state it once for all later frames
                 self._note_oddities(frame)
             stamp = slots.of(frame) if uses_slots else frame.pts
             yield VideoPicture(frame, orientation, self.brightness, scalers), None if stamp is None else stamp * tick

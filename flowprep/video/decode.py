@@ -141,7 +141,7 @@ def _take_first(picture: Picture, source: FrameSource, geometry: Geometry, found
     }
     if not is_square(aspect) and geometry.size is None and geometry.short_side is None:
         found.notes.append(
-            f"pixels that are not square: {aspect:.3g} times as wide as high; --short-side makes them square"
+            f"pixels that are not square: {aspect:.3g} times as wide as high; extract --short-side makes them square"
         )
     if source.brightness:
         found.notes.append(f"stretched brightness: the values {source.brightness} are taken as black to white")

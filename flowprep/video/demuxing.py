@@ -9,7 +9,7 @@ import av
 
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_SOURCE_PIXELS
-from flowprep.video.archives import UNPACK_ADVICE
+from flowprep.video.archives import is_tar_header
 from flowprep.video.sources import Place, open_file
 
 PIXEL_LIMIT = {"max_pixels": str(MAX_SOURCE_PIXELS)}
@@ -44,8 +44,8 @@ def _checked_start(file: IO[bytes]) -> bytes:
     file.seek(0)
     if not start:
         raise VideoError("decode", "the file is empty")
-    if start.startswith(_ARCHIVE_STARTS) or start[257:262] == b"ustar":
-        raise VideoError("decode", f"it is an archive, not a video; {UNPACK_ADVICE}")
+    if start.startswith(_ARCHIVE_STARTS) or is_tar_header(start):
+        raise VideoError("decode", "it is an archive, not a video; unpack it first")
     if start.startswith(_PLAYLIST_STARTS):
         raise VideoError("decode", "it is text, such as a playlist, not a video; give the videos themselves")
     return start

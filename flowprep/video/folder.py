@@ -22,7 +22,7 @@ _MOST_BRIGHTNESS_SAMPLES = 256
 
 class FrameFolder(FrameSource):
     def __init__(self, path: str, pattern: str, fps: float) -> None:
-        names, self.notes = in_order(images_in(path, pattern))
+        names, self.notes = in_order(images_in(path, pattern), are_chosen=bool(pattern))
         if not names:
             raise VideoError(
                 "decode", f"no image in it fits {pattern!r}" if pattern else "the folder holds no videos or images"

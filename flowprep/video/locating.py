@@ -4,10 +4,9 @@ import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from flowprep.errors import VideoError
-from flowprep.video.archives import is_archive_name, member_at
+from flowprep.video.archives import is_archive_name
 from flowprep.video.sequences import is_image_name
-from flowprep.video.sources import VIDEO_SUFFIXES, suffix_of
+from flowprep.video.sources import VIDEO_SUFFIXES, exists, suffix_of
 
 
 class Locator:
@@ -22,7 +21,7 @@ class Locator:
         """The spelling of `name` that exists, and its path."""
         if name not in self._places:
             places = ((each, os.path.join(folder, each)) for folder in self.folders for each in _spellings(name))
-            self._places[name] = next((place for place in places if name and _exists(place[1])), None)
+            self._places[name] = next((place for place in places if name and exists(place[1])), None)
         return self._places[name]
 
     def path(self, name: str) -> str:
@@ -52,13 +51,6 @@ def has_folders(name: str) -> bool:
 def unquoted(text: str) -> str:
     is_enclosed = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     return text[1:-1] if is_enclosed else text
-
-
-def _exists(path: str) -> bool:
-    try:
-        return os.path.exists(path) or member_at(path) is not None
-    except (OSError, VideoError):
-        return False
 
 
 def _spellings(name: str) -> Iterator[str]:

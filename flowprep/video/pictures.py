@@ -24,11 +24,11 @@ class Orientation(NamedTuple):
     flips_y: bool = False
 
     @classmethod
-    def of(cls, frame: Any) -> "Orientation":
+    def of(cls, frame: Any) -> "Orientation | None":
         """The nearest to a PyAV frame's display matrix, which takes (x, y) to (a x + c y, b x + d y)."""
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
-            return cls()
+            return None
         a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
         return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
 

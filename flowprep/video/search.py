@@ -22,11 +22,13 @@ class Search:
     Attributes
     ----------
     passed_over : the paths of what is no source, by what it is
+    unreadable : the archives found that cannot be listed, with the reason. They are among what `find` gives
     """
 
     def __init__(self, frame_pattern: str = "") -> None:
         self._frame_pattern = frame_pattern
         self.passed_over: dict[str, list[str]] = {}
+        self.unreadable: dict[str, str] = {}
 
     def find(self, path: str) -> list[Place]:
         """What `path` is or holds, at any depth and through links. It was named, so any images in it are frames."""
@@ -82,8 +84,9 @@ class Search:
         elif is_archive_name(entry.name) and entry.is_file():
             try:
                 yield from self._in_archive(entry.path)
-            except (OSError, VideoError):
-                yield entry.path  # its videos are missing, so it is to be a failure
+            except (OSError, VideoError) as error:
+                self.unreadable[entry.path] = str(error)
+                yield entry.path
         else:
             self._pass_over(entry.path, _COMPRESSED if is_packed_name(entry.name) else None)
 
@@ -95,7 +98,7 @@ class Search:
                 self._pass_over(f"{archive}/{name}", "archived link")
             elif suffix_of(name) not in VIDEO_SUFFIXES:
                 self._pass_over(member.path)
-            elif not is_named and _is_unpacked(member):
+            elif not is_named and member.unpacked_copy():
                 self._pass_over(member.path, "already unpacked video")
             else:
                 yield member
@@ -120,10 +123,3 @@ def _loops(entry: os.DirEntry[str]) -> bool:
     except OSError as error:
         return error.errno == errno.ELOOP
     return False
-
-
-def _is_unpacked(member: Member) -> bool:
-    """Archives are often left beside what was unpacked from them, there or in a folder of their name."""
-    folders = (os.path.dirname(member.archive), os.path.splitext(member.archive)[0])
-    paths = (os.path.join(folder, member.name) for folder in folders)
-    return any(os.path.isfile(path) and os.path.getsize(path) == member.size for path in paths)

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from collections import Counter
 from itertools import pairwise
 
 from flowprep.errors import VideoError
@@ -11,12 +12,14 @@ IMAGE_SUFFIXES = frozenset((".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".t
 _FRAMES_PREFIX = "img_"  # as denseflow, TSN and mmaction2 name frames
 _FLOW_PREFIX = re.compile(r"flow_.*|[xy]_")  # and the flow that they keep beside them
 _CLOCK_LETTERS = re.compile(r"(?<=\d)(T|h|m|s|.at.)(?=\d)")  # as in 2024-01-01T12h30m05
+_TIME_OF_DAY = re.compile(r"(?<!\d)(\d\d?\D\d\d\D\d\d|\d{8}\D?\d{6})(\D\d+)?\D*$")  # 12.30.05 or 20240101_123005_250
 _SEQUENCE_NAME = re.compile(
     r""".* (
         [^\W\d_] \d+ (?= \D+ \d )              # up to a number that follows a letter, with another number to come
         | \d (?= [\W_]* [^\W\d_]+ [\W_]* \d )  # or up to one that has a word between it and the next
+        | (cam|clip|scene|seq|shot|take|vid|view) [a-z]* [\W_] \d+ (?= \D+ \d )  # or up to one that such a word names
     )""",
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE,
 )
 _MANY_IMAGES = 10
 _ADVICE = "choose one with --frame-pattern, such as 'img_*.jpg'"
@@ -36,10 +39,18 @@ def images_in(folder: str, pattern: str = "") -> list[str]:
 
 
 def _without_other_sequences(names: list[str]) -> list[str]:
+    """A few stray images never displace a sequence, whatever they are called."""
     prefixes = [_prefix(name) for name in names]
-    found = {prefix for prefix in prefixes if prefix is not None}
-    not_flow = {prefix for prefix in found if not _FLOW_PREFIX.fullmatch(prefix)}
-    wanted = {_FRAMES_PREFIX} if _FRAMES_PREFIX in found else not_flow or found
+    counts = Counter(prefix for prefix in prefixes if prefix is not None)
+    longest = max(counts.values(), default=0)
+    sequences = {prefix for prefix, count in counts.items() if 2 * count >= longest}
+    not_flow = {prefix for prefix in counts if not _FLOW_PREFIX.fullmatch(prefix)}
+    if _FRAMES_PREFIX in sequences:
+        wanted = {_FRAMES_PREFIX}
+    elif sequences & not_flow:
+        wanted = not_flow
+    else:
+        return names
     return [name for name, prefix in zip(names, prefixes) if prefix is None or prefix in wanted]
 
 
@@ -53,13 +64,35 @@ def look_like_frames(names: list[str], videos_beside: int) -> bool:
     """Whether a folder's images are frames, and not its videos' thumbnails or a few pictures such as screenshots."""
     if len(names) >= _MANY_IMAGES:
         return len(names) > 2 * videos_beside
-    numbers = sorted(int(found[-1]) for name in names if (found := re.findall(r"\d+", os.path.splitext(name)[0])))
-    steps = {later - earlier for earlier, later in pairwise(numbers)}
-    return not videos_beside and bool(numbers) and (1 in steps or len(steps - {0}) <= 1)
+    stems = {name: os.path.splitext(name)[0] for name in names if _prefix(name) is not None}
+    if videos_beside or not stems:
+        return False
+    numbers = _numbers(stems)
+    place = _counter_place(numbers)
+    counters = sorted({each[place] for each in numbers.values()})
+    steps = [later - earlier for earlier, later in pairwise(counters)]
+    if any(map(_TIME_OF_DAY.search, stems.values())):
+        return 1 in steps
+    return not steps or 1 in steps or max(steps) <= 2 * min(steps)
 
 
-def in_order(names: list[str]) -> tuple[list[str], list[str]]:
-    """Image names by their numbers (2 before 10), and notes on what is odd. Raises VideoError if that is ambiguous."""
+def _numbers(stems: dict[str, str]) -> dict[str, tuple[float, ...]]:
+    """Those in each name. A point is a decimal one only where names are nothing but numbers."""
+    if all(re.fullmatch(r"\d+(\.\d+)?", stem) for stem in stems.values()):
+        return {name: (float(stem),) for name, stem in stems.items()}
+    return {name: tuple(map(int, re.findall(r"\d+", stem))) for name, stem in stems.items()}
+
+
+def _counter_place(numbers: dict[str, tuple[float, ...]]) -> int:
+    """Which of a name's numbers counts the frames: the last that varies."""
+    return max((place for place, column in enumerate(zip(*numbers.values())) if len(set(column)) > 1), default=0)
+
+
+def in_order(names: list[str], *, are_chosen: bool = False) -> tuple[list[str], list[str]]:
+    """Image names by their numbers (2 before 10), and notes on what is odd. Raises VideoError if that is ambiguous.
+
+    Names that `are_chosen` by a pattern need only a counter that runs through them all.
+    """
     by_prefix: dict[str | None, list[str]] = {}
     for name in names:
         by_prefix.setdefault(_prefix(name), []).append(name)
@@ -72,14 +105,11 @@ def in_order(names: list[str]) -> tuple[list[str], list[str]]:
     left_out += [name for (name,) in others]
 
     stems = {name: os.path.splitext(name)[0] for name in sequence}
-    numbers: dict[str, tuple[float, ...]]
-    if all(re.fullmatch(r"\d+(\.\d+)?", stem) for stem in stems.values()):
-        numbers = {name: (float(stem),) for name, stem in stems.items()}
-    else:
-        numbers = {name: tuple(map(int, re.findall(r"\d+", stem))) for name, stem in stems.items()}
+    numbers = _numbers(stems)
     ordered = sorted(sequence, key=numbers.__getitem__)
     _refuse_repeated_counters(ordered, numbers)
-    _refuse_numbered_sequences(ordered, stems)
+    if not are_chosen and not _TIME_OF_DAY.search(stems[ordered[0]]):
+        _refuse_numbered_sequences(ordered, stems)
 
     notes = [f"images left out: {name} is not numbered as the frames are" for name in left_out[:3]]
     steps = [numbers[later][-1] - numbers[earlier][-1] for earlier, later in pairwise(ordered)]
@@ -89,12 +119,13 @@ def in_order(names: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _refuse_repeated_counters(ordered: list[str], numbers: dict[str, tuple[float, ...]]) -> None:
-    """The last number counts the frames, unless there are so many that they are a date and time, or the first does."""
+    """A counter that starts again marks another sequence, unless the first number counts too, or they tell the time."""
     if len({numbers[name][0] for name in ordered}) == len(ordered):
         return
+    place = 0 if _TIME_OF_DAY.search(os.path.splitext(ordered[0])[0]) else _counter_place(numbers)
     first_with: dict[tuple[float, ...], str] = {}
     for name in ordered:
-        counter = numbers[name] if len(numbers[name]) > 2 else numbers[name][-1:]
+        counter = numbers[name][place:]
         if first_with.setdefault(counter, name) != name:
             raise _mixed(first_with[counter], name)
 

@@ -100,6 +100,19 @@ def locate(place: Place) -> Place:
     return FrameSet(place, "") if stat.S_ISDIR(mode) else place
 
 
+def existing_member(path: str) -> Member | None:
+    """None also if the archive cannot be read."""
+    try:
+        return member_at(path)
+    except (OSError, VideoError):
+        return None
+
+
+def exists(path: str) -> bool:
+    """As a file, a folder or a member of an archive."""
+    return os.path.exists(path) or existing_member(path) is not None
+
+
 def is_gone(path: str) -> bool:
     """Whether a source is surely not there. One that cannot be looked at, as for lack of permission, may be."""
     try:
