@@ -14,6 +14,7 @@ from flowprep.errors import FlowprepError, RunAbortedError
 # Each is a module of this package that defines a click command called `command`.
 COMMANDS = (
     "extract",
+    "scheduler",
     "worker",
     "info",
     "ls",

@@ -10,7 +10,8 @@ from flowprep.cli import options as shared
 def command(scheduler: str, device: str, gpus: list[int] | None) -> None:
     """Join a Dask cluster with this node's GPUs or cores.
 
-    SCHEDULER is an address such as tcp://head:8786, or a scheduler file. The command ends when the scheduler does.
+    SCHEDULER is the file of `flowprep scheduler`, or the file or address of a Dask scheduler of your own. The command
+    ends when the scheduler does.
     """
     from flowprep.pipeline.seats import describe, working_seats
     from flowprep.pipeline.supervisor import serve

@@ -1,19 +1,19 @@
 """A Dask cluster, flowprep's own or the user's, and running tasks on it."""
 
 import json
-import logging
 import queue
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowprep.errors import FaultyGpuError, FlowprepError, RunAbortedError
+from flowprep.pipeline.access import dask_security, find_scheduler
+from flowprep.pipeline.scheduler import own_scheduler
 from flowprep.pipeline.seats import Seat
-from flowprep.pipeline.supervisor import Supervisor, scheduler_argument
+from flowprep.pipeline.supervisor import Supervisor
 from flowprep.pipeline.task import Tell, run_task
 
 _POLL_SECONDS = 0.05
@@ -121,26 +121,11 @@ def local_cluster(seats: Sequence[Seat]) -> Iterator[Cluster]:
     with ExitStack() as stack:
         stack.callback(supervisor.stop)
         supervisor.grow(seats)
-        import dask
-        from distributed import Client, LocalCluster
+        from distributed import Client
 
-        # A last message to a stopped worker can fail after the cluster's own silencing has ended.
-        logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         # A crash is dealt with at once, by splitting the task, not by trying it three more times.
-        settings = {
-            "distributed.scheduler.allowed-failures": 0,
-            "distributed.scheduler.http.routes": [],
-            "distributed.diagnostics.nvml": False,
-            "distributed.worker.profile.enabled": False,
-        }
-        stack.enter_context(dask.config.set(settings))
-        loopback = {
-            "host": "127.0.0.1",
-            "dashboard_address": None,
-            "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-        }
-        dask_cluster = stack.enter_context(LocalCluster(n_workers=0, silence_logs=logging.CRITICAL, **loopback))
-        supervisor.connect(dask_cluster.scheduler_address)
+        dask_cluster, access = stack.enter_context(own_scheduler(allowed_failures=0))
+        supervisor.connect(access)
         client = stack.enter_context(Client(dask_cluster, set_as_default=False))
         stack.callback(supervisor.stop)  # first, or the scheduler would wait for them
         yield Cluster(client, supervisor)
@@ -151,23 +136,20 @@ def users_cluster(client: Any, scheduler: str | None) -> Iterator[Cluster]:
     """The cluster of `client`, or of the scheduler with this address or file."""
     with ExitStack() as stack:
         if client is None:
-            from distributed import Client
-
-            where = scheduler_argument(str(scheduler), "address")
-            if "scheduler_file" in where:
-                _check_scheduler_file(where["scheduler_file"])
-            try:
-                client = stack.enter_context(Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False))
-            except (OSError, ValueError) as error:
-                raise FlowprepError(f"cannot reach the scheduler at {scheduler}: {error}") from None
+            client = stack.enter_context(_connect(str(scheduler)))
         cluster = Cluster(client)
         stack.callback(cluster.close)
         yield cluster
 
 
-def _check_scheduler_file(path: str) -> None:
-    """Dask would wait for ever for a file that is missing or not its own."""
+def _connect(scheduler: str) -> Any:
+    from distributed import Client
+
+    access = find_scheduler(scheduler)
+    security = dask_security(access.credentials)
     try:
-        json.loads(Path(path).read_bytes())["address"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise FlowprepError(f"{path} does not exist or is not a scheduler file; start `dask scheduler` first") from None
+        return Client(access.address, security=security, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except TypeError:  # how Dask says that it has no credentials for a tls:// address
+        raise FlowprepError(f"the scheduler at {scheduler} asks for credentials; give its file instead") from None
+    except (OSError, ValueError) as error:
+        raise FlowprepError(f"cannot reach the scheduler at {scheduler}: {error}") from None

@@ -4,29 +4,26 @@ They are plain subprocesses, not Dask's nannies: a script then needs no `__main_
 libraries while the scheduler is still starting, and they end when their parent does, even by SIGKILL.
 """
 
-import json
-import os
 import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
+
 from flowprep.errors import NoGpuLeftError, RunAbortedError
+from flowprep.pipeline.access import SchedulerAccess, find_scheduler
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat, worker_process
 
 _MOST_FAILED_STARTS = 3
-
-
-def scheduler_argument(scheduler: str, address_name: str) -> dict[str, str]:
-    """The keyword argument that gives Dask a scheduler's file, or under `address_name` its address."""
-    return {"scheduler_file" if os.path.exists(scheduler) or ":" not in scheduler else address_name: scheduler}
+_SCHEDULER_FILE_SECONDS = 180  # a node may start before its scheduler
 
 
 def serve(scheduler: str, seats: Sequence[Seat]) -> None:
     """Keep a worker on each seat until the scheduler closes."""
     supervisor = Supervisor()
     try:
-        supervisor.connect(scheduler)
+        supervisor.connect(find_scheduler(scheduler, _SCHEDULER_FILE_SECONDS))
         supervisor.grow(seats)
         while len(supervisor):
             time.sleep(0.2)
@@ -40,7 +37,7 @@ def serve(scheduler: str, seats: Sequence[Seat]) -> None:
 class Supervisor:
     def __init__(self) -> None:
         self._workers: list[tuple[Seat, subprocess.Popen[str]]] = []
-        self._scheduler: str | None = None
+        self._scheduler: SchedulerAccess | None = None
         self._failed_starts = 0
         self.deaths = 0  # the owner sets it back whenever it has news of a task
         self.dropped_gpus: set[str | None] = set()
@@ -53,8 +50,8 @@ class Supervisor:
         for seat in seats[len(self._workers) :]:
             self._workers.append((seat, self._spawn(seat)))
 
-    def connect(self, scheduler: str) -> None:
-        """Tell the workers, present and future, the scheduler's address or file."""
+    def connect(self, scheduler: SchedulerAccess) -> None:
+        """Tell the workers, present and future, how to reach the scheduler. No other user can read their input."""
         self._scheduler = scheduler
         for _, process in self._workers:
             self._tell(process)
@@ -97,7 +94,7 @@ class Supervisor:
     def _tell(self, process: "subprocess.Popen[str]") -> None:
         if self._scheduler:
             with suppress(BrokenPipeError):
-                print(json.dumps(self._scheduler), file=process.stdin, flush=True)
+                print(msgspec.json.encode(self._scheduler).decode(), file=process.stdin, flush=True)
 
 
 def _kill(processes: "list[subprocess.Popen[str]]") -> None:

@@ -10,12 +10,13 @@ import threading
 import traceback
 
 import cv2
+import msgspec
 
 from flowprep.devices import NoCudaError, get_device
 from flowprep.pipeline import gpu_check, task
+from flowprep.pipeline.access import SchedulerAccess, dask_security
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat
-from flowprep.pipeline.supervisor import scheduler_argument
 from flowprep.pipeline.watchdog import Watchdog
 
 
@@ -33,7 +34,7 @@ def main() -> None:
     line = sys.stdin.readline()
     if line:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        asyncio.run(_serve(json.loads(line)))
+        asyncio.run(_serve(msgspec.json.decode(line, type=SchedulerAccess)))
 
 
 def _check(seat: Seat) -> None:
@@ -44,7 +45,7 @@ def _check(seat: Seat) -> None:
         os._exit(1)
 
 
-async def _serve(scheduler: str) -> None:
+async def _serve(scheduler: SchedulerAccess) -> None:
     import dask
     from distributed import Worker
 
@@ -62,10 +63,17 @@ async def _serve(scheduler: str) -> None:
     host = (
         "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3)) if sys.platform == "linux" else "127.0.0.1"
     )
-    where = scheduler_argument(scheduler, "scheduler_ip")
     worker = await Worker(
-        **where, nthreads=1, memory_limit=0, host=host, dashboard=False, dashboard_address=f"{host}:0", death_timeout=60
+        scheduler.address,
+        security=dask_security(scheduler.credentials),
+        nthreads=1,
+        memory_limit=0,
+        host=host,
+        dashboard=False,
+        dashboard_address=f"{host}:0",
+        death_timeout=60,
     )
+    worker.http_server.stop()  # Dask has no option to go without one
     await worker.finished()
 
 
