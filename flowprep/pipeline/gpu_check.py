@@ -16,6 +16,7 @@ import numpy as np
 from flowprep import __version__
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device, is_cuda_fault, is_out_of_memory
+from flowprep.devices.caches import user_cache_folder
 from flowprep.devices.cuda import CudaDevice
 from flowprep.devices.hardware import visible_gpus
 from flowprep.errors import DamagedStoreError, FaultyGpuError
@@ -74,12 +75,11 @@ def _check(device: CudaDevice, name: str, preset: str) -> str | None:
 
 def _record_of_passing(device: CudaDevice, name: str, preset: str) -> Path | None:
     """The file that says that this card, driver and flowprep have passed. None if the driver's version is unknown."""
-    gpus = visible_gpus()
-    if not gpus:
+    gpus, folder = visible_gpus(), user_cache_folder("gpus")
+    if not gpus or not folder:
         return None
     identity = f"{device.runtime.card_id} {gpus[0].driver} {__version__}"
-    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache_home, "flowprep", "gpus", hashlib.sha256(identity.encode()).hexdigest()[:32], f"{name}-{preset}")
+    return folder / hashlib.sha256(identity.encode()).hexdigest()[:32] / f"{name}-{preset}"
 
 
 def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:

@@ -1,7 +1,4 @@
-"""Integer instructions for the `packed` codec that Numba has no word for.
-
-Numba's cache does not notice edits to this file: delete `__pycache__` beside it after one.
-"""
+"""Integer instructions for the `packed` codec that Numba has no word for."""
 
 from typing import Any
 

@@ -1,7 +1,18 @@
 """The one place for Numba's settings."""
 
+from collections.abc import Callable
+from typing import Any
+
 from numba import njit
 
-# No blanket fast-math: results must not depend on how a loop was vectorised.
-jit = njit(cache=True, nogil=True, error_model="numpy")
+from flowprep.devices.cpu.kernel_cache import KernelCache
+
 inline = njit(inline="always", error_model="numpy")
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile `function` at its first call, or load it from the cache."""
+    # No blanket fast-math: results must not depend on how a loop was vectorised.
+    kernel = njit(function, nogil=True, error_model="numpy")
+    kernel._cache = KernelCache(function)  # where `cache=True` puts Numba's own
+    return kernel

@@ -2,8 +2,6 @@
 
 Vectors support + - * / and unary minus; a scalar operand is repeated in every lane. Loads and stores take a
 C-ordered array and a flat element offset, and check no bounds.
-
-Numba's cache does not notice edits to this file: delete `__pycache__` beside it after one.
 """
 
 import operator
