@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ from flowprep.errors import FlowprepError
 from flowprep.train.networks.loop import mixed_precision, torch_device
 
 _IMAGE_MODEL_FRAMES = 16
+# Where a model may say how to prepare its frames: a file, and the entry in it unless it is all of the file.
+_PREPROCESSING = (
+    ("processor_config.json", "image_processor"),
+    ("preprocessor_config.json", None),
+    ("processor_config.json", "video_processor"),
+    ("video_preprocessor_config.json", None),
+)
 
 
 class Backbone:
@@ -22,7 +30,7 @@ class Backbone:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            processor = json.loads(Path(transformers.utils.cached_file(name, "preprocessor_config.json")).read_bytes())
+            processor = _preprocessing(name)
             size = processor.get("crop_size") or processor["size"]
             self._side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
             mean, deviation = processor["image_mean"], processor["image_std"]
@@ -72,3 +80,15 @@ class Backbone:
         weights = functional.adaptive_avg_pool2d(change, side).flatten(1).square() + 1e-8
         pooled = (hidden[:, -side * side :] * (weights / weights.sum(dim=1, keepdim=True))[..., None]).sum(dim=1)
         return torch.cat([pooled.mean(dim=0), pooled.std(dim=0)])
+
+
+def _preprocessing(name: str) -> dict[str, Any]:
+    """transformers' own readers of these files need Pillow or torchvision."""
+    for file, entry in _PREPROCESSING:
+        path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        settings = json.loads(Path(path).read_bytes()) if path else {}
+        if entry:
+            settings = settings.get(entry)
+        if settings:
+            return settings
+    raise ValueError("it has no settings for frames in processor_config.json or preprocessor_config.json")
