@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,9 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_configure(config):
-    """What the tests' GPUs have proved must not count for the user's."""
+    # A shell starts `make test &` with SIGINT ignored. The commands under test would inherit that, but not a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # What the tests' GPUs have proved must not count for the user's.
     cache = tempfile.TemporaryDirectory(prefix="flowprep-cache-")
     os.environ["XDG_CACHE_HOME"] = cache.name
     config.add_cleanup(cache.cleanup)
