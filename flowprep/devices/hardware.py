@@ -1,12 +1,15 @@
-"""The machine's cores and GPUs, found without starting CUDA."""
+"""The machine's cores, memory and GPUs, found without starting CUDA."""
 
+import math
 import os
 import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+import psutil
+
+from flowprep.devices import cgroups
 from flowprep.errors import FlowprepError
 
 
@@ -26,14 +29,14 @@ class Gpu:
 
 
 def count_cores() -> int:
-    """Cores that this process may use, under its affinity mask and a container's quota."""
+    """Cores that this process may use, under its affinity mask and the quota of its job or container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    if limit.exists():
-        quota, period = limit.read_text().split()
-        if quota != "max":
-            cores = min(cores, -(-int(quota) // int(period)))
-    return cores
+    return math.ceil(min(cores, cgroups.cpu_quota_cores()))
+
+
+def free_memory_bytes() -> int:
+    """Host memory that this process can still take, within the limit of its job or container."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))
 
 
 def visible_gpus() -> list[Gpu]:

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import psutil
-
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.devices.hardware import choose_gpus, count_cores
+from flowprep.devices.hardware import choose_gpus, count_cores, free_memory_bytes
 from flowprep.errors import FlowprepError
 
 UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU reports an error
@@ -54,7 +52,7 @@ def choose_seats(device: str, gpus: Sequence[int] | None = None, cpu_bytes_each:
         return [Seat("cuda", max(1, cores // (each * len(chosen))), gpu.token, gpu.name) for gpu in chosen] * each
     if device == "cuda" or (device == "auto" and find_spec("cupy")):
         return [Seat("cuda", cores)]  # some containers have a GPU and no nvidia-smi
-    by_memory = int(0.8 * psutil.virtual_memory().available) // (_HOST_BYTES_PER_WORKER + cpu_bytes_each)
+    by_memory = int(0.8 * free_memory_bytes()) // (_HOST_BYTES_PER_WORKER + cpu_bytes_each)
     count = max(1, min(cores, by_memory))
     return [Seat("cpu", cores // count)] * count
 

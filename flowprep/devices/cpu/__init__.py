@@ -7,10 +7,9 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-import psutil
 
 from flowprep.devices.base import Array, Device, Part
-from flowprep.devices.hardware import count_cores
+from flowprep.devices.hardware import count_cores, free_memory_bytes
 from flowprep.slicing import slices
 
 _CACHED_PIXELS = 1 << 17  # a part this large stays in the processor's cache from one step to the next
@@ -54,4 +53,4 @@ class CpuDevice(Device):
         return lambda: array
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return free_memory_bytes()

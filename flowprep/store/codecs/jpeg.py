@@ -1,6 +1,5 @@
 """The lossy codecs: flow and frames as JPEG files, each behind a checksum."""
 
-
 import numpy as np
 from isal import isal_zlib
 

@@ -9,10 +9,9 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import psutil
 from threadpoolctl import threadpool_limits
 
-from flowprep.devices.hardware import count_cores
+from flowprep.devices.hardware import count_cores, free_memory_bytes
 from flowprep.errors import FlowprepError
 from flowprep.slicing import slices
 from flowprep.store import RGB_STACK, StackKey
@@ -69,7 +68,7 @@ class _Descriptors:
         self._work, self.key, self.threads = work, StackKey(method, 1), work.workers or count_cores()
         self._tracks: dict[int, Tracks] = {}
         self._rows: dict[int, list[np.ndarray]] = {}
-        self._lock, self._free_bytes = threading.Lock(), min(8 << 30, psutil.virtual_memory().available // 4)
+        self._lock, self._free_bytes = threading.Lock(), min(8 << 30, free_memory_bytes() // 4)
 
     def use(self, key: StackKey) -> None:
         self._free_bytes += sum(chunk.nbytes for chunks in self._rows.values() for chunk in chunks)

@@ -10,9 +10,10 @@ import numpy as np
 import sklearn.ensemble  # here, since threads that import these at once can deadlock
 import sklearn.neighbors
 import sklearn.svm  # noqa: F401
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
 
+from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.store import open_store
 from flowprep.train.cache import content_of
@@ -112,7 +113,7 @@ def _learnt(split: Split) -> np.ndarray:
 
 def _each(workspace: Workspace, unit: str, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     progress, results = workspace.progress("Fitting", len(items), unit), []
-    threads = min(_MOST_THREADS, cpu_count(), len(items))
+    threads = min(_MOST_THREADS, count_cores(), len(items))
     with threadpool_limits(1 if threads > 1 else None):
         for result in Parallel(threads, prefer="threads", return_as="generator")(map(delayed(work), items)):
             results.append(result)

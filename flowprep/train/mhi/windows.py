@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import cv2
 import numpy as np
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, delayed
 
+from flowprep.devices.hardware import count_cores
 from flowprep.slicing import slices
 from flowprep.store import Span, Video
 from flowprep.store.stacks import Stack
@@ -27,7 +28,7 @@ def describe_samples(workspace: Workspace, templates: Sequence[Template]) -> Win
     clips = [(workspace.store[sample.video], sample.span) for sample in workspace.samples(positions)]
     most = int(np.clip(_MOST_WINDOWS // len(clips), _FEWEST_PER_SAMPLE, _MOST_PER_SAMPLE))
     frames = sum(len(video.frame_range(span)) for video, span in clips)
-    processes = max(1, min(cpu_count(), frames // _FRAMES_PER_PROCESS))
+    processes = max(1, min(count_cores(), frames // _FRAMES_PER_PROCESS))
     jobs = (delayed(describe_clip)(video, span, templates, most) for video, span in clips)
     results = workspace.counted("Templates", Parallel(processes, return_as="generator")(jobs), len(clips))
     described = dict(zip(positions, list(results)))

@@ -14,6 +14,7 @@ from llvmlite.binding import get_host_cpu_features
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError, RunAbortedError
 from flowprep.train.cache import Arrays, load_arrays, save_arrays
 from flowprep.train.workspace import Workspace
@@ -44,6 +45,9 @@ class Schedule:
 
 
 def torch_device(name: str) -> torch.device:
+    """The device called `name`. This also keeps PyTorch's threads within a quota, which it does not look at."""
+    if torch.get_num_threads() > (cores := count_cores()):
+        torch.set_num_threads(cores)
     if name == "cuda" and not torch.cuda.is_available():
         raise FlowprepError("--device is cuda, but PyTorch sees no GPU; install its CUDA build, or use --device cpu")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

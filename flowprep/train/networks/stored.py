@@ -7,12 +7,11 @@ from typing import Any
 
 import cv2
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from flowprep.devices.hardware import count_cores
+from flowprep.devices.hardware import count_cores, free_memory_bytes
 from flowprep.errors import FlowprepError
 from flowprep.store import Sample, StackKey, Store
 from flowprep.train.clips import FlowClips
@@ -125,7 +124,7 @@ def _loader(work: Workspace, recipe: Recipe, data: Dataset[Any], **options: Any)
     on_gpu, workers = torch_device(work.device).type == "cuda", work.workers
     if workers is None:  # on the CPU, the network itself fills the cores
         batch_bytes = recipe.schedule.batch * recipe.fields * recipe.crop**2 * 8  # a worker holds up to three
-        affordable = psutil.virtual_memory().available // 2 // (3 * batch_bytes)
+        affordable = free_memory_bytes() // 2 // (3 * batch_bytes)
         workers = min(_MOST_WORKERS, count_cores() - 1, affordable) if on_gpu else 0
     pinned = on_gpu and workers > 0
     return DataLoader(data, num_workers=workers, pin_memory=pinned, worker_init_fn=_one_thread, **options)
