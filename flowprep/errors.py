@@ -19,18 +19,40 @@ class RunAbortedError(FlowprepError):
     """A run that had started cannot go on. What it stored stays stored. The command line exits with 1."""
 
 
-class FaultyGpuError(RunAbortedError):
-    """A GPU got a known answer wrong. A worker adds where it is, so that the run can go on without it."""
+class GpuError(RunAbortedError):
+    """Something went wrong on one GPU. Its worker adds where it is, so that the run can go on elsewhere."""
 
-    card: str = ""  # its name, number and host
+    card: str = ""  # the GPU's number and host, for messages
     worker: str = ""  # its Dask address
-    gpu: str | None = None  # its CUDA_VISIBLE_DEVICES, if flowprep started it
+    place: str = ""  # what the workers that share this GPU have in common
+
+
+class FaultyGpuError(GpuError):
+    """A GPU got a known answer wrong, or has no room to try. No video is to blame."""
+
+
+class GpuUnavailableError(FaultyGpuError):
+    """CUDA does not start on a GPU, for this `reason`."""
+
+    reason: str = ""
+
+
+class GpuFullError(GpuError):
+    """A task does not fit in what is free on a GPU."""
+
+
+class GpuCrashError(GpuError):
+    """CUDA reported an error in a task, after which the process cannot use it any more."""
+
+
+class WorkerSpentError(GpuError):
+    """A task was not tried, because its worker has had a GpuCrashError."""
 
 
 class NoGpuLeftError(RunAbortedError):
     """Every GPU has been dropped."""
 
-    def __init__(self, last_fault: str = "every GPU of this node failed flowprep's check") -> None:
+    def __init__(self, last_fault: str = "every GPU of this node has been dropped") -> None:
         super().__init__(f"{last_fault}. No GPU is left; try another card or driver, or --device cpu")
 
 

@@ -267,13 +267,18 @@ def test_a_node_of_a_cluster_drops_its_failing_gpus(two_gpus, tmp_path, monkeypa
 
 
 def test_an_adaptive_cluster_does_not_return_to_a_failing_gpu_for_ever(tmp_path, monkeypatch):
+    import dask
     from distributed import LocalCluster
 
     broken = open_device("emulated", broken="median.median").runtime
     monkeypatch.setattr("flowprep.devices.cuda.runtime.open_runtime", lambda: broken)
     video = write_lossless(tmp_path / "a.mkv", panning(3, 16, 20))
     local = {"protocol": "inproc", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(processes=False, n_workers=1, threads_per_worker=1, **local) as own, own.get_client() as client:
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "100ms"}),  # or it replaces a worker after 15 s
+        LocalCluster(processes=False, n_workers=1, threads_per_worker=1, **local) as own,
+        own.get_client() as client,
+    ):
         own.adapt(minimum=1, maximum=1, interval="100ms")
         with pytest.raises(NoGpuLeftError, match="misses a known motion"):
             flowprep.extract(video, tmp_path / "out", device="cuda", client=client)
@@ -316,5 +321,6 @@ def test_a_run_on_a_real_gpu(videos, tmp_path):
 def test_workers_and_cupy_follow_the_gpu(nine_gpus, tmp_path, monkeypatch, row, workers, cuda):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-abc, {row}, Pretend GPU'\n")
     monkeypatch.setattr(seats, "count_cores", lambda: 16)
+    monkeypatch.setattr(seats, "free_memory_bytes", lambda: 64 << 30)
     assert seats.choose_seats("auto") == [("cuda", 16 // workers, "GPU-abc", "Pretend GPU")] * workers
     assert choose_gpus(None)[0].cupy_requirement == f"cupy-cuda{cuda}x[ctk]"

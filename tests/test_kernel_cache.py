@@ -1,4 +1,4 @@
-"""The cache of the CPU's compiled kernels."""
+"""The caches of compiled kernels."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import flowprep
+from flowprep.devices import caches
 from flowprep.devices.cpu import kernel_cache
 from flowprep.devices.cpu.jit import jit
 from tests.support import extracted, panning, write_lossless
@@ -98,3 +99,13 @@ def test_a_damaged_file_is_compiled_anew(folder):
     (file,) = folder.iterdir()
     file.write_bytes(file.read_bytes()[:-100])
     assert not is_loaded() and is_loaded()
+
+
+@pytest.mark.parametrize("has_home", [True, False])
+def test_cupy_keeps_its_kernels_in_memory_if_it_has_no_folder(tmp_path, monkeypatch, has_home):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path) if has_home else os.devnull})
+    monkeypatch.setattr(caches, "find_spec", lambda name: True)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    caches.go_without_an_unwritable_cupy_cache()
+    assert os.environ.get("CUPY_CACHE_IN_MEMORY") == (None if has_home else "1")
+    assert os.path.isdir(os.environ.get("CUPY_CACHE_DIR", tmp_path / ".cupy/kernel_cache"))

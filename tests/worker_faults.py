@@ -36,10 +36,10 @@ def dask_setup(worker):
     if "GPU_LOG" in os.environ:
         run_jobs = task.run_jobs
 
-        def logged(*arguments):
+        def logged(*arguments, **options):
             Path(os.environ["GPU_LOG"], f"{os.environ['CUDA_VISIBLE_DEVICES']}_{os.getpid()}").touch()
             while len(os.listdir(os.environ["GPU_LOG"])) < int(os.environ["GPU_COUNT"]):
                 time.sleep(0.05)  # as if the work took longer than a start-up
-            return run_jobs(*arguments)
+            return run_jobs(*arguments, **options)
 
         task.run_jobs = logged

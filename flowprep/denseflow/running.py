@@ -10,7 +10,7 @@ from pathlib import Path
 from flowprep.denseflow.markers import Status, check_markers
 from flowprep.denseflow.options import METHOD_OF, Options
 from flowprep.denseflow.sink import open_file_sink
-from flowprep.devices import get_device
+from flowprep.devices import get_device, is_cuda_fault, is_out_of_memory
 from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.methods import method_spec
@@ -65,15 +65,19 @@ def _compute(
     jobs: list[Job], recipe: Recipe, sink: OpenSink, where: Where, observer: Observer, alive: Path
 ) -> list[Outcome]:
     if len(jobs) == 1 and where.gpus is None:  # scripts call denseflow once a video, so no cluster is started for one
-        device = get_device(where.device)
-        observer.message(f"Devices: {device.description}")
+        has_spare_gpu = where.device != "cpu" and len(visible_gpus()) > 1
         try:
+            device = get_device("cuda" if has_spare_gpu else where.device)
+            observer.message(f"Devices: {device.description}")
             prove(device, recipe.methods.values())
-            return run_jobs(jobs, recipe, sink, device, count_cores())
-        except FaultyGpuError as fault:
-            if len(visible_gpus()) < 2:
-                raise NoGpuLeftError(str(fault)) from None
-            # The cluster below drops this GPU, and goes on with the others.
+            return run_jobs(jobs, recipe, sink, device, count_cores(), may_move=has_spare_gpu)
+        except Exception as error:
+            is_gpus_fault = isinstance(error, FaultyGpuError) or is_cuda_fault(error) or is_out_of_memory(error)
+            if isinstance(error, FaultyGpuError) and not has_spare_gpu:
+                raise NoGpuLeftError(str(error)) from None
+            if not (is_gpus_fault and has_spare_gpu):
+                raise
+            # The cluster below goes on with the other GPUs.
     with plan_run(jobs, recipe, where, observer) as run:
         return run.execute(sink, alive=alive)
 

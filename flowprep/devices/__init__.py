@@ -3,12 +3,13 @@
 from functools import cache
 from typing import Any
 
-from flowprep.devices.base import Array, Device, NoCudaError
+from flowprep.devices.base import Array, CardUnusableError, Device, NoCudaError
 from flowprep.errors import FlowprepError
 
 __all__ = [
     "DEVICE_NAMES",
     "Array",
+    "CardUnusableError",
     "Device",
     "NoCudaError",
     "check_device_name",

@@ -16,6 +16,10 @@ class NoCudaError(FlowprepError):
     """CUDA cannot be used here. The message says why, and what to install."""
 
 
+class CardUnusableError(NoCudaError):
+    """CUDA does not start on this GPU. It may on another."""
+
+
 class Device(ABC):
     kind: str  # "cpu" or "cuda"
     description: str

@@ -47,15 +47,18 @@ def visible_gpus() -> list[Gpu]:
     fields = "index,uuid,memory.free,driver_version,compute_cap,compute_mode,name"
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
     except subprocess.SubprocessError:
         return []
-    rows = [line.split(", ", 6) for line in listing.splitlines() if line.count(", ") >= 6]
+    # With one GPU out of order, nvidia-smi exits with an error but may still list the others.
+    rows = [line.split(", ", 6) for line in listing.stdout.splitlines() if line.count(", ") >= 6]
     gpus = []
     # UUIDs, because CUDA may number mixed GPUs in another order than nvidia-smi.
     for token in [row[1] for row in rows] if inherited is None else map(str.strip, inherited.split(",")):
         matches = [row for row in rows if token == row[0] or (token.startswith("GPU-") and row[1].startswith(token))]
         is_slice = token.startswith("MIG-") and bool(rows)
+        if not matches and not is_slice and listing.returncode:
+            continue
         if len(matches) != 1 and not is_slice:
             break  # CUDA, too, ignores everything from the first invalid entry on
         _, _, free_mib, driver, capability, mode, name = (matches or rows)[0]

@@ -9,23 +9,42 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from flowprep.errors import FaultyGpuError, FlowprepError, RunAbortedError
+from flowprep.errors import FlowprepError, GpuError, RunAbortedError, WorkerSpentError
 from flowprep.pipeline.access import dask_security, find_scheduler
+from flowprep.pipeline.places import dropped_key, is_supervised, place_of
 from flowprep.pipeline.scheduler import own_scheduler
 from flowprep.pipeline.seats import Seat
 from flowprep.pipeline.supervisor import Supervisor
 from flowprep.pipeline.task import Tell, run_task
 
 _POLL_SECONDS = 0.05
+_LOOK_SECONDS = 1  # between looks at whether the workers that a task is bound to still exist
 _BACKLOG = 1000  # tasks shown to a user's scheduler, so that an adaptive cluster grows
 _CONNECT_SECONDS = 30
 _JOIN_SECONDS = 30  # how long a user's cluster may be without workers after one is dropped
 
 
 class Event(NamedTuple):
+    """What has happened to a task.
+
+    Kinds, with their values: "progress" (what it tells), "done" (its result), "killed" (a Death), "gpu error" (a
+    GpuError) and "not tried" (None).
+    """
+
     number: int  # what `submit` returned
-    kind: str  # "progress", "done", "killed" or "faulty"
+    kind: str
     value: Any
+
+
+class Death(NamedTuple):
+    reason: str
+    place: str  # empty if it is not known
+
+
+class _Task(NamedTuple):
+    number: int
+    work: Callable[[Tell], Any]
+    avoid: frozenset[str]
 
 
 class Cluster:
@@ -34,25 +53,36 @@ class Cluster:
     def __init__(self, client: Any, supervisor: Supervisor | None = None) -> None:
         self.client, self.supervisor = client, supervisor
         self._topic, self._count = f"flowprep-{uuid.uuid4().hex}", 0
-        self._waiting: deque[tuple[int, Callable[[Tell], Any]]] = deque()
+        self._waiting: deque[_Task] = deque()
+        self._retries: list[_Task] = []
         self._futures: dict[int, Any] = {}
+        self._bound: dict[int, set[str]] = {}  # the workers that a task may go to, if not all
+        self._looked = time.monotonic()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         client.subscribe_topic(self._topic, lambda stamped: self._events.put(Event(*json.loads(stamped[1]))))
 
     def threads(self) -> int:
         return sum(self.client.nthreads().values())
 
-    def submit(self, work: Callable[[Tell], Any]) -> int:
+    def places(self) -> set[str]:
+        """Those that have a worker, or where flowprep is starting one."""
+        if self.supervisor is not None:
+            return self.supervisor.places
+        return set(self._places_by_address().values())
+
+    def submit(self, work: Callable[[Tell], Any], avoid: frozenset[str] = frozenset()) -> int:
+        """A task that has failed at the places `avoid` goes ahead of the others, and elsewhere if it can."""
         self._count += 1
-        self._waiting.append((self._count, work))
+        (self._retries if avoid else self._waiting).append(_Task(self._count, work, avoid))
         return self._count
 
     def events(self) -> Iterator[Event]:
         """What happens to the tasks, until none is left. A task's own exception is raised."""
-        while self._waiting or self._futures:
+        while self._waiting or self._retries or self._futures:
             if self.supervisor is not None:
                 self.supervisor.revive()
             self._dispatch()
+            self._recall_stranded()
             try:
                 event = self._events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -63,16 +93,39 @@ class Cluster:
                 continue
             if event.kind != "progress":
                 future = self._futures.pop(event.number)
+                self._bound.pop(event.number, None)
                 if event.kind == "failed":
                     event = self._explain(event.number, future)
                 future.release()
             yield event
 
-    def retire(self, worker: str) -> bool:
-        """Close the worker at this address, and say whether the cluster has another, or soon gets one."""
-        self.client.retire_workers([worker], close_workers=True)
+    def restart(self, address: str) -> bool:
+        """Have a new process replace the worker at `address`. If nothing would start one, only say so."""
+        worker = self._workers().get(address)
+        if worker is None:  # that is under way
+            return True
+        if is_supervised(worker["name"]):
+            self.client.retire_workers([address], close_workers=True)
+        elif worker["nanny"]:
+            self.client.restart_workers([address], raise_for_error=False)
+        else:
+            return False
+        return True
+
+    def drop(self, place: str) -> None:
+        """Close the workers at `place` for good."""
+        if self.supervisor is not None:
+            self.supervisor.drop(place)
+            return
+        self.client.set_metadata(dropped_key(place), True)
+        addresses = [address for address, each in self._places_by_address().items() if each == place]
+        if addresses:
+            self.client.retire_workers(addresses, close_workers=True)
+
+    def gets_worker(self, dropped: str) -> bool:
+        """Whether a user's cluster has a worker other than those that were just `dropped`, or soon gets one."""
         deadline = time.monotonic() + _JOIN_SECONDS
-        while not (others := self.client.nthreads().keys() - {worker}) and time.monotonic() < deadline:
+        while not (others := self.places() - {dropped}) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return bool(others)
 
@@ -81,19 +134,47 @@ class Cluster:
             self.client.cancel(list(self._futures.values()))
             self.client.unsubscribe_topic(self._topic)
 
+    def _workers(self) -> dict[str, dict[str, Any]]:
+        return self.client.scheduler_info(n_workers=-1)["workers"]
+
+    def _places_by_address(self) -> dict[str, str]:
+        workers = self._workers()
+        return {address: place_of(worker["name"], worker["nanny"], address) for address, worker in workers.items()}
+
+    def _has_room(self) -> bool:
+        most = _BACKLOG if self.supervisor is None else len(self.client.cluster.scheduler.workers)
+        return len(self._futures) < most
+
     def _dispatch(self) -> None:
-        if not self._waiting:
-            return
-        room = (_BACKLOG if self.supervisor is None else len(self.client.cluster.scheduler.workers)) - len(
-            self._futures
-        )
-        for _ in range(min(room, len(self._waiting))):
-            number, work = self._waiting.popleft()
-            future = self.client.submit(
-                run_task, self._topic, number, work, key=f"{self._topic}-{number}", priority=-number
-            )
-            self._futures[number] = future
-            future.add_done_callback(lambda done, number=number: self._on_done(number, done))
+        for task in self._retries.copy():
+            if self.supervisor is None or self._has_room():
+                self._retry(task)
+        while self._waiting and self._has_room():
+            task = self._waiting.popleft()
+            self._start(task, priority=-task.number)
+
+    def _retry(self, task: _Task) -> None:
+        elsewhere = {address for address, place in self._places_by_address().items() if place not in task.avoid}
+        if elsewhere:
+            self._bound[task.number] = elsewhere
+        elif self.supervisor is not None and self.supervisor.places - task.avoid:
+            return  # such a worker is starting
+        self._retries.remove(task)
+        self._start(task, priority=task.number, workers=elsewhere or None)
+
+    def _start(self, task: _Task, **options: Any) -> None:
+        key = f"{self._topic}-{task.number}"
+        future = self.client.submit(run_task, self._topic, task.number, task.work, key=key, **options)
+        self._futures[task.number] = future
+        future.add_done_callback(lambda done: self._on_done(task.number, done))
+
+    def _recall_stranded(self) -> None:
+        """Dask would keep a task for ever whose workers have all gone."""
+        if self._bound and time.monotonic() - self._looked > _LOOK_SECONDS:
+            self._looked, present = time.monotonic(), self.client.nthreads()
+            for number, addresses in self._bound.items():
+                if addresses.isdisjoint(present) and not self._futures[number].done():
+                    self._events.put(Event(number, "not tried", None))
 
     def _on_done(self, number: int, future: Any) -> None:
         if future.status != "finished":
@@ -106,11 +187,15 @@ class Cluster:
             raise RunAbortedError("the scheduler is gone or cancelled the work; run the same command again to resume")
         error = future.exception()
         if isinstance(error, KilledWorker):
-            return Event(number, "killed", "its worker process crashed, froze or was killed")
-        if isinstance(error, FaultyGpuError):
-            return Event(number, "faulty", error)
+            worker = error.last_worker
+            place = place_of(worker.name, worker.nanny, worker.address)
+            return Event(number, "killed", Death("its worker process crashed, froze or was killed", place))
+        if isinstance(error, WorkerSpentError) and self.restart(error.worker):
+            return Event(number, "not tried", None)
+        if isinstance(error, GpuError):
+            return Event(number, "gpu error", error)
         if isinstance(error, MemoryError):
-            return Event(number, "killed", str(error))
+            return Event(number, "killed", Death(str(error), ""))
         raise error.with_traceback(future.traceback())
 
 

@@ -30,14 +30,19 @@ def run_jobs(
     device: Device,
     cores: int,
     on_progress: OnProgress = lambda jobs, pairs: None,
+    may_move: bool = False,
 ) -> list[Outcome]:
-    """Compute `jobs` into a sink, decoding and compressing on `cores` threads each."""
+    """Compute `jobs` into a sink, decoding and compressing on `cores` threads each.
+
+    A video that is too large for the device fails. If the jobs `may_move` to another, FramesTooLargeError is raised.
+    """
     input_bytes, output_bytes = _BUFFER_BYTES[device.kind]
     device.release_memory(SPARE_DEVICE_BYTES)  # the last task's frames may have had another size
     with open_sink() as sink:
         output = Output(sink, cores, output_bytes)
         try:
             engine = _Engine(jobs, recipe, device, sink, output, on_progress)
+            engine.may_move = may_move
             with closing(Prefetcher(jobs, recipe, engine.views, cores, input_bytes)) as clips:
                 for clip, chunks in clips:
                     engine.consume(clip, chunks)
@@ -50,6 +55,8 @@ def run_jobs(
 
 
 class _Engine:
+    may_move = False
+
     def __init__(
         self, jobs: Sequence[Job], recipe: Recipe, device: Device, sink: Sink, output: Output, on_progress: OnProgress
     ) -> None:
@@ -75,6 +82,8 @@ class _Engine:
                 try:
                     self._emit_flow(self.stream.feed(wanted, position, frames))
                 except FramesTooLargeError as error:
+                    if self.may_move:
+                        raise
                     clip.failure = Failure(job.source.key, "solve", str(error))
             position += len(chunk[0])
             self._end_finished_clips()

@@ -45,17 +45,28 @@ def prove(device: Device, methods: Iterable[MethodSpec]) -> None:
         fault = faults.get(device) or _check(device, method.name, method.preset)
         if fault:
             faults[device] = fault
-            number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-            card = f"{device.description} ({number} on {socket.gethostname()})"
-            error = FaultyGpuError(f"{card} failed flowprep's check and is not used: {fault}")
-            error.card = card
-            raise error
+            raise FaultyGpuError(
+                f"{device.description} ({card_name()}) failed flowprep's check and is not used: {fault}"
+            )
+
+
+def card_name() -> str:
+    """Which GPU this process uses."""
+    number = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return f"{number} on {socket.gethostname()}"
+
+
+def forget_passes(device: Device) -> None:
+    """Have the next process that uses this GPU check it again."""
+    if isinstance(device, CudaDevice) and (records := _records_of_passing(device)):
+        shutil.rmtree(records, ignore_errors=True)
 
 
 @cache
 def _check(device: CudaDevice, name: str, preset: str) -> str | None:
     """What goes wrong, if anything. The preset stands in for the run's parameters, which may be too crude to judge."""
-    record = _record_of_passing(device, name, preset)
+    records = _records_of_passing(device)
+    record = records / f"{name}-{preset}" if records else None
     if record and os.path.exists(record):
         return None
     try:
@@ -64,8 +75,8 @@ def _check(device: CudaDevice, name: str, preset: str) -> str | None:
         if is_out_of_memory(error) or not is_cuda_fault(error):
             raise
         fault = f"{name} ends in a CUDA error ({error})"
-    if record and fault:
-        shutil.rmtree(record.parent, ignore_errors=True)  # what the card passed before counts no more
+    if fault:
+        forget_passes(device)
     elif record:
         with suppress(OSError):  # without a writable cache, every process checks again
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -73,13 +84,13 @@ def _check(device: CudaDevice, name: str, preset: str) -> str | None:
     return fault
 
 
-def _record_of_passing(device: CudaDevice, name: str, preset: str) -> Path | None:
-    """The file that says that this card, driver and flowprep have passed. None if the driver's version is unknown."""
+def _records_of_passing(device: CudaDevice) -> Path | None:
+    """The folder that says what this card, driver and flowprep have passed. None if the driver's version is unknown."""
     gpus, folder = visible_gpus(), user_cache_folder("gpus")
     if not gpus or not folder:
         return None
     identity = f"{device.runtime.card_id} {gpus[0].driver} {__version__}"
-    return folder / hashlib.sha256(identity.encode()).hexdigest()[:32] / f"{name}-{preset}"
+    return folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:

@@ -1,20 +1,21 @@
 """Running jobs on a cluster: choose devices, estimate, balance, and single out the videos that kill workers."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
+from flowprep.errors import FlowprepError, GpuError, GpuFullError, GpuUnavailableError, NoGpuLeftError, RunAbortedError
 from flowprep.pipeline import balance, task
-from flowprep.pipeline.cluster import Cluster, local_cluster, users_cluster
+from flowprep.pipeline.cluster import Cluster, Death, local_cluster, users_cluster
+from flowprep.pipeline.gpu_pool import GpuPool
 from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe
-from flowprep.pipeline.seats import Seat, choose_seats, describe, fall_back
+from flowprep.pipeline.seats import choose_seats, describe, fall_back
 from flowprep.slicing import slices
 from flowprep.store.records import Failure
 from flowprep.video.probe import Probe
@@ -23,7 +24,7 @@ from flowprep.video.sources import Fingerprint
 _SPLIT_WAYS = 8
 _SOURCES_PER_READ = 256
 _TRIES_ALONE = 3  # before a video is blamed, since workers are also killed from outside
-_MOST_WORKERS_ON_A_FAULTY_GPU = 4  # in a row; an adaptive cluster would go on starting new ones there
+_SURVEY_TRIES = 3
 
 
 class Observer:
@@ -89,37 +90,65 @@ def plan_run(jobs: Sequence[Job], recipe: Recipe, where: Where, observer: Observ
             observer.message(
                 f"Devices: a Dask cluster, {f'worker threads: {count}' if count else 'waiting for workers'}"
             )
+        gpus = GpuPool(cluster, seats)
         try:
-            found = _survey(cluster, where.device, paths, recipe)
+            found = _survey(cluster, gpus, where.device, paths, recipe)
         except NoCudaError as error:
             if cluster.supervisor is None:
                 raise
             seats, remark = fall_back(where.device, where.gpus, error)
+            gpus = GpuPool(cluster, seats)
             cluster.supervisor.stop()
             cluster.supervisor.grow(seats[:1])
-            found = _survey(cluster, "cpu", paths, recipe)
+            found = _survey(cluster, gpus, "cpu", paths, recipe)
         probes = {path: probe and Probe(*probe) for path, probe in zip(paths, found["probes"])}
         works = balance.estimate(jobs, sizes, probes, recipe)
-        if seats and seats[0].device == "cpu":
-            seats = choose_seats("cpu", cpu_bytes_each=_window_bytes(works, recipe))
-        if seats:
-            observer.message(f"Devices: {describe(seats)}{remark}")
-        yield Run(cluster, seats, seats[0].device if seats else found["kind"], where.device, works, recipe, observer)
+        if cluster.supervisor is not None:
+            if found["kind"] == "cpu":
+                gpus.seats = choose_seats("cpu", cpu_bytes_each=_window_bytes(works, recipe))
+                cluster.supervisor.shrink(len(gpus.seats))
+            observer.message(f"Devices: {describe(gpus.seats)}{remark}")
+        for message in gpus.faults.values():
+            observer.message(message)
+        gpus.on_drop = observer.message
+        yield Run(cluster, gpus, found["kind"], where.device, works, recipe, observer)
 
 
-def _survey(cluster: Cluster, device: str, paths: list[str], recipe: Recipe) -> dict[str, Any]:
-    for attempt in (paths, [], []):  # without the videos, if one of them kills the worker
-        cluster.submit(partial(task.survey, device, attempt, recipe.geometry))
-        for event in list(cluster.events()):
-            if event.kind == "done":
-                return event.value
+def _survey(cluster: Cluster, gpus: GpuPool, device: str, paths: list[str], recipe: Recipe) -> dict[str, Any]:
+    """Raises NoCudaError if CUDA starts on none of the GPUs."""
+    avoid, deaths = frozenset[str](), 0
+    while deaths < _SURVEY_TRIES:
+        # Without the videos, if one of them may have killed a worker.
+        cluster.submit(partial(task.survey, device, [] if deaths else paths, recipe.geometry), avoid)
+        ((_, kind, value),) = cluster.events()
+        if kind == "done":
+            return value
+        if kind == "gpu error":
+            _drop_in_survey(gpus, value)
+        elif kind == "killed" and value.place not in gpus.dropped:
+            avoid, deaths = avoid | {value.place}, deaths + 1
+            gpus.start_every_gpu()
     raise FlowprepError("workers die as they open their device; try --device cpu")
+
+
+def _drop_in_survey(gpus: GpuPool, error: GpuError) -> None:
+    try:
+        gpus.handle(error, [])
+    except NoGpuLeftError:
+        if isinstance(error, GpuUnavailableError):
+            raise NoCudaError(error.reason) from None
+        raise
 
 
 def _window_bytes(works: Sequence[balance.Work], recipe: Recipe) -> int:
     job, video = max(works, key=lambda work: work.video.width * work.video.height)
     needs = [method.cls.memory_bytes(method.params, video.height, video.width) for method in recipe.methods.values()]
     return sum((job.reach + 2) * slot + 3 * pair for slot, pair in needs)
+
+
+class _Attempt(NamedTuple):
+    jobs: list[Job]
+    avoid: frozenset[str] = frozenset()  # the places where they have failed
 
 
 class Run:
@@ -135,14 +164,15 @@ class Run:
     def __init__(
         self,
         cluster: Cluster,
-        seats: list[Seat],
+        gpus: GpuPool,
         kind: str,
         device: str,
         works: list[balance.Work],
         recipe: Recipe,
         observer: Observer,
     ) -> None:
-        self._cluster, self._seats, self._observer = cluster, seats, observer
+        self._cluster, self._gpus, self._observer = cluster, gpus, observer
+        seats = gpus.seats
         self._device, self.works, self.recipe = kind if seats else device, works, recipe
         workers = len(seats) or max(1, cluster.threads())
         if seats:
@@ -151,60 +181,62 @@ class Run:
             costs = balance.Costs(recipe, kind, *((4, 2) if kind == "cuda" else (1, 1)))
         self._tasks = balance.make_tasks(works, costs, workers if seats else max(workers, 8))  # more may join
         self.seconds, self.pairs = sum(map(costs, works)) / workers, sum(work.pairs for work in works)
-        self.gpu_faults: dict[str, str] = {}
-        self._faulty_workers: defaultdict[str, set[str]] = defaultdict(set)  # by card, since any task got further
+        self.gpu_faults = gpus.faults
 
     def execute(self, open_sink: OpenSink, alive: Path | None = None) -> list[Outcome]:
         """Compute every job, and return one outcome a video. Tasks stop if the folder `alive` is removed."""
-        seats, cores = self._seats[: len(self._tasks)], None
-        if self._cluster.supervisor is not None:
-            self._cluster.supervisor.grow(seats)
-            cores = sum(seat.cores for seat in self._seats) // len(seats)
-        options = (self.recipe, open_sink, self._device, cores, alive)
-        submit = lambda jobs: self._cluster.submit(partial(task.compute, jobs, *options))  # noqa: E731
+        options = (self.recipe, open_sink, self._device, self._start_workers(), alive)
         tally = _Tally([job for jobs in self._tasks for job in jobs], self.pairs, self._observer)
-        running = {submit(jobs): jobs for jobs in self._tasks}
-        deaths: Counter[Job] = Counter()
+        running: dict[int, _Attempt] = {}
+        failures_alone: Counter[Job] = Counter()
+
+        def submit(attempt: _Attempt) -> None:
+            running[self._cluster.submit(partial(task.compute, attempt.jobs, *options), attempt.avoid)] = attempt
+
+        for jobs in self._tasks:
+            submit(_Attempt(jobs))
         for number, kind, value in self._cluster.events():
-            if kind in ("progress", "done"):
-                self._faulty_workers.clear()
             if kind == "progress":
-                tally.note(number, running[number][: value[0]], value[1])
-            elif kind == "done":
-                tally.finish(number, running.pop(number), [_outcome(*each) for each in value])
-            elif kind == "faulty":
-                self._drop_gpu(value)
-                deaths.clear()  # tasks may die with its workers, through no fault of their videos
-                jobs = running.pop(number)
-                running[submit(jobs)] = jobs
-            else:
-                jobs = running.pop(number)
-                tally.note(number, [], 0)
-                deaths[jobs[0]] += len(jobs) == 1
-                if deaths[jobs[0]] >= _TRIES_ALONE:
-                    tally.finish(number, jobs, [_record_crash(jobs[0], value, open_sink)])
-                else:
-                    size = math.ceil(len(jobs) / _SPLIT_WAYS)
-                    running |= {submit(jobs[i : i + size]): jobs[i : i + size] for i in range(0, len(jobs), size)}
+                tally.note(number, running[number].jobs[: value[0]], value[1])
+                continue
+            jobs, avoid = attempt = running.pop(number)
+            if kind == "done":
+                tally.finish(number, jobs, [_outcome(*each) for each in value])
+                self._gpus.note_finished(jobs)
+                continue
+            tally.note(number, [], 0)
+            if not self._may_be_a_videos_fault(kind, value, jobs):
+                submit(attempt)
+                continue
+            failures_alone[jobs[0]] += len(jobs) == 1
+            if failures_alone[jobs[0]] >= _TRIES_ALONE:
+                self._gpus.note_blamed(jobs[0], value)
+                tally.finish(number, jobs, [_record_failure(jobs[0], value, open_sink)])
+                continue
+            for some in slices(len(jobs), math.ceil(len(jobs) / _SPLIT_WAYS)):
+                submit(_Attempt(jobs[some], avoid | {value.place}))
         return list(tally.outcomes.values())
 
-    def _drop_gpu(self, fault: FaultyGpuError) -> None:
-        """Go on without a GPU that has failed its check, if there is another."""
-        supervisor = self._cluster.supervisor
+    def _start_workers(self) -> int | None:
+        """Start as many as there are tasks for. Return the cores that each gets, or None for its seat's."""
+        seats, supervisor = self._gpus.seats, self._cluster.supervisor
         if supervisor is None:
-            self._faulty_workers[fault.card].add(fault.worker)
-            keeps_returning = len(self._faulty_workers[fault.card]) > _MOST_WORKERS_ON_A_FAULTY_GPU
-            has_another = self._cluster.retire(fault.worker) and not keeps_returning
+            return None
+        used = seats[: len(self._tasks)]
+        supervisor.grow(used)
+        if self._device == "cuda" and used == seats:
+            return None
+        return sum(seat.cores for seat in seats) // len(used)
+
+    def _may_be_a_videos_fault(self, kind: str, cause: Any, jobs: list[Job]) -> bool:
+        """Deal with a task that has not finished."""
+        if kind == "not tried":
+            return False
+        if kind == "gpu error":
+            self._gpus.handle(cause, jobs)
         else:
-            supervisor.drop(fault.gpu)
-            self._seats = [seat for seat in self._seats if seat.gpu != fault.gpu]
-            supervisor.grow(self._seats[: len(self._tasks)])
-            has_another = bool(self._seats)
-        if not has_another:
-            raise NoGpuLeftError(str(fault))
-        if fault.card not in self.gpu_faults:
-            self.gpu_faults[fault.card] = str(fault)
-            self._observer.message(str(fault))
+            self._gpus.start_every_gpu()
+        return cause.place not in self._gpus.dropped  # tasks also die with a dropped GPU's other workers
 
 
 def _outcome(
@@ -215,8 +247,13 @@ def _outcome(
     )
 
 
-def _record_crash(job: Job, reason: str, open_sink: OpenSink) -> Outcome:
-    clip = Clip(job, failure=Failure(job.source.key, "crash", f"{reason}, {_TRIES_ALONE} times"))
+def _record_failure(job: Job, cause: Death | GpuError, open_sink: OpenSink) -> Outcome:
+    if isinstance(cause, GpuFullError):
+        failure = Failure(job.source.key, "solve", str(cause))
+    else:
+        reason = cause.reason if isinstance(cause, Death) else str(cause)
+        failure = Failure(job.source.key, "crash", f"{reason}, {_TRIES_ALONE} times")
+    clip = Clip(job, failure=failure)
     with open_sink() as sink:
         sink.end(clip)
     return Outcome.of(clip)

@@ -2,23 +2,29 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.devices.hardware import choose_gpus, count_cores, free_memory_bytes
+from flowprep.devices.hardware import Gpu, choose_gpus, count_cores, free_memory_bytes
 from flowprep.errors import FlowprepError
 
-UNUSABLE_STATUS = 2  # how a worker exits if it cannot start, or its GPU reports an error
-FAULTY_GPU_STATUS = 3  # and if its GPU has failed the check
+# How a worker process exits, unless its scheduler has no more use for it.
+UNUSABLE_STATUS = 2  # it cannot start
+FAULTY_GPU_STATUS = 3  # its GPU is not to be used again
+RESTART_STATUS = 4  # CUDA has reported an error, and needs a new process
 _CORES_PER_GPU_WORKER = 4  # about as many as one interpreter's lock lets decode and compress
 _MOST_WORKERS_PER_GPU = 4
 _GPU_BYTES_PER_WORKER = 6 << 30
 _HOST_BYTES_PER_WORKER = 400 << 20
+_HOST_BYTES_PER_GPU_WORKER = 1 << 30  # with larger buffers, and CUDA's libraries
+_HOST_MEMORY_SHARE = 0.8
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -36,6 +42,11 @@ class Seat(NamedTuple):
     gpu: str | None = None  # its CUDA_VISIBLE_DEVICES
     gpu_name: str = "GPU"
 
+    @property
+    def place(self) -> str:
+        """Names the device among all of a cluster's. Ask in the process that starts the workers."""
+        return f"{self.device} {self.gpu} of process {os.getpid()} on {socket.gethostname()}"
+
 
 def choose_seats(device: str, gpus: Sequence[int] | None = None, cpu_bytes_each: int = 0) -> list[Seat]:
     """One seat per GPU, or several where decoding needs them; else one per core, as far as memory allows.
@@ -46,15 +57,30 @@ def choose_seats(device: str, gpus: Sequence[int] | None = None, cpu_bytes_each:
     if device == "cpu" and gpus is not None:
         raise FlowprepError("--gpus and --device cpu contradict each other; give one")
     cores, chosen = count_cores(), [] if device == "cpu" else choose_gpus(gpus)
+    host_bytes = int(_HOST_MEMORY_SHARE * free_memory_bytes())
     if chosen:
-        by_memory = min(gpu.free_bytes * gpu.is_shareable for gpu in chosen) // _GPU_BYTES_PER_WORKER
-        each = max(1, min(cores // len(chosen) // _CORES_PER_GPU_WORKER, by_memory, _MOST_WORKERS_PER_GPU))
-        return [Seat("cuda", max(1, cores // (each * len(chosen))), gpu.token, gpu.name) for gpu in chosen] * each
+        return _gpu_seats(chosen, cores // len(chosen), host_bytes // len(chosen))
     if device == "cuda" or (device == "auto" and find_spec("cupy")):
         return [Seat("cuda", cores)]  # some containers have a GPU and no nvidia-smi
-    by_memory = int(0.8 * free_memory_bytes()) // (_HOST_BYTES_PER_WORKER + cpu_bytes_each)
+    by_memory = host_bytes // (_HOST_BYTES_PER_WORKER + cpu_bytes_each)
     count = max(1, min(cores, by_memory))
     return [Seat("cpu", cores // count)] * count
+
+
+def _gpu_seats(gpus: Sequence[Gpu], cores_each: int, host_bytes_each: int) -> list[Seat]:
+    """A run that needs only some of the seats takes the first, so GPUs with more free memory come first."""
+    most = min(cores_each // _CORES_PER_GPU_WORKER, host_bytes_each // _HOST_BYTES_PER_GPU_WORKER)
+    most = min(most, _MOST_WORKERS_PER_GPU)
+    counts = {}
+    for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes):
+        by_memory = gpu.free_bytes // _GPU_BYTES_PER_WORKER if gpu.is_shareable else 1
+        counts[gpu] = max(1, min(most, by_memory))
+    return [
+        Seat("cuda", max(1, cores_each // count), gpu.token, gpu.name)
+        for turn in range(_MOST_WORKERS_PER_GPU)
+        for gpu, count in counts.items()
+        if turn < count
+    ]
 
 
 def describe(seats: Sequence[Seat]) -> str:
@@ -72,13 +98,23 @@ def fall_back(device: str, gpus: Sequence[int] | None, error: NoCudaError) -> tu
 
 
 def working_seats(device: str, gpus: Sequence[int] | None) -> tuple[list[Seat], str]:
-    """`choose_seats`, after checking in a passing process that CUDA starts, and a remark if it does not."""
+    """`choose_seats` without the GPUs on which CUDA does not start, and a remark that names those."""
     seats = choose_seats(device, gpus)
-    if seats[0].device == "cuda":
-        check = subprocess.run(**worker_process(seats[0], "--check"), stdout=subprocess.PIPE, text=True)
-        if check.returncode:
-            return fall_back(device, gpus, NoCudaError(check.stdout.strip() or "CUDA does not start"))
-    return seats, ""
+    if seats[0].device == "cpu":
+        return seats, ""
+    distinct = list(dict.fromkeys(seats))
+    with ThreadPoolExecutor(len(distinct)) as pool:
+        reasons = {seat: reason for seat, reason in zip(distinct, pool.map(_why_unusable, distinct)) if reason}
+    if len(reasons) == len(distinct):
+        return fall_back(device, gpus, NoCudaError(reasons[seats[0]]))
+    remark = "".join(f" (GPU {seat.gpu} is not used: {reason})" for seat, reason in reasons.items())
+    return [seat for seat in seats if seat not in reasons], remark
+
+
+def _why_unusable(seat: Seat) -> str | None:
+    """Found out in a passing process, since this one must not start CUDA."""
+    check = subprocess.run(**worker_process(seat, "--check"), stdout=subprocess.PIPE, text=True)
+    return check.stdout.strip() or "CUDA does not start" if check.returncode else None
 
 
 def worker_process(seat: Seat, *arguments: str) -> dict[str, Any]:
@@ -86,5 +122,5 @@ def worker_process(seat: Seat, *arguments: str) -> dict[str, Any]:
     environment = _ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if seat.gpu is not None:
         environment["CUDA_VISIBLE_DEVICES"] = seat.gpu
-    command = [sys.executable, "-P", "-m", "flowprep.pipeline.worker", json.dumps(seat), *arguments]
+    command = [sys.executable, "-P", "-m", "flowprep.pipeline.worker", json.dumps(seat), seat.place, *arguments]
     return {"args": command, "env": environment}

@@ -13,7 +13,7 @@ import msgspec
 
 from flowprep.errors import NoGpuLeftError, RunAbortedError
 from flowprep.pipeline.access import SchedulerAccess, find_scheduler
-from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat, worker_process
+from flowprep.pipeline.seats import FAULTY_GPU_STATUS, RESTART_STATUS, UNUSABLE_STATUS, Seat, worker_process
 
 _MOST_FAILED_STARTS = 3
 _SCHEDULER_FILE_SECONDS = 180  # a node may start before its scheduler
@@ -28,7 +28,7 @@ def serve(scheduler: str, seats: Sequence[Seat]) -> None:
         while len(supervisor):
             time.sleep(0.2)
             supervisor.revive(retire_finished=True)
-        if supervisor.dropped_gpus == {seat.gpu for seat in seats}:
+        if supervisor.dropped == {seat.place for seat in seats}:
             raise NoGpuLeftError
     finally:
         supervisor.stop()
@@ -40,15 +40,24 @@ class Supervisor:
         self._scheduler: SchedulerAccess | None = None
         self._failed_starts = 0
         self.deaths = 0  # the owner sets it back whenever it has news of a task
-        self.dropped_gpus: set[str | None] = set()
+        self.dropped: set[str] = set()  # places
 
     def __len__(self) -> int:
         return len(self._workers)
+
+    @property
+    def places(self) -> set[str]:
+        return {seat.place for seat, _ in self._workers}
 
     def grow(self, seats: Sequence[Seat]) -> None:
         """Have a worker for each of `seats`; those for the first of them exist already."""
         for seat in seats[len(self._workers) :]:
             self._workers.append((seat, self._spawn(seat)))
+
+    def shrink(self, count: int) -> None:
+        """Stop all workers but the first `count`."""
+        self._workers, surplus = self._workers[:count], self._workers[count:]
+        _kill([process for _, process in surplus])
 
     def connect(self, scheduler: SchedulerAccess) -> None:
         """Tell the workers, present and future, how to reach the scheduler. No other user can read their input."""
@@ -59,15 +68,15 @@ class Supervisor:
     def revive(self, retire_finished: bool = False) -> None:
         """Replace workers that have died. With `retire_finished`, those that their scheduler closed are let go."""
         ended = [(seat, process) for seat, process in self._workers if process.poll() is not None]
-        for gpu in {seat.gpu for seat, process in ended if process.returncode == FAULTY_GPU_STATUS}:
-            self.drop(gpu)
+        for place in {seat.place for seat, process in ended if process.returncode == FAULTY_GPU_STATUS}:
+            self.drop(place)
         for seat, process in ended:
-            if seat.gpu in self.dropped_gpus:
+            if seat.place in self.dropped:
                 continue
             self._workers.remove((seat, process))
             _reap(process)
             self._failed_starts += process.returncode == UNUSABLE_STATUS
-            self.deaths += not retire_finished
+            self.deaths += not retire_finished and process.returncode != RESTART_STATUS
             if self._failed_starts >= _MOST_FAILED_STARTS or self.deaths > _MOST_FAILED_STARTS * (len(self) + 1):
                 raise RunAbortedError(
                     f"worker processes keep failing (status {process.returncode}); see their messages above"
@@ -75,15 +84,14 @@ class Supervisor:
             if process.returncode or not retire_finished:
                 self._workers.append((seat, self._spawn(seat)))
 
-    def drop(self, gpu: str | None) -> None:
-        """Kill the workers of a GPU that has failed its check, and do not replace them."""
-        self.dropped_gpus.add(gpu)
-        _kill([process for seat, process in self._workers if seat.gpu == gpu])
-        self._workers = [(seat, process) for seat, process in self._workers if seat.gpu != gpu]
+    def drop(self, place: str) -> None:
+        """Kill the workers of a GPU that is not to be used again, and do not replace them."""
+        self.dropped.add(place)
+        _kill([process for seat, process in self._workers if seat.place == place])
+        self._workers = [(seat, process) for seat, process in self._workers if seat.place != place]
 
     def stop(self) -> None:
-        workers, self._workers = self._workers, []
-        _kill([process for _, process in workers])
+        self.shrink(0)
 
     def _spawn(self, seat: Seat) -> "subprocess.Popen[str]":
         # In a session of its own, so that Ctrl-C reaches only this process, which then stops the rest.

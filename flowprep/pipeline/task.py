@@ -1,22 +1,29 @@
 """What runs on a Dask worker. Results go back as events, so no worker is ever dialled."""
 
 import json
-import os
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flowprep.devices import Device, NoCudaError, get_device, is_cuda_fault
+from flowprep.devices import CardUnusableError, Device, NoCudaError, get_device, is_cuda_fault, is_out_of_memory
 from flowprep.devices.hardware import count_cores
-from flowprep.errors import FaultyGpuError, RunAbortedError
+from flowprep.errors import (
+    FaultyGpuError,
+    GpuCrashError,
+    GpuError,
+    GpuFullError,
+    GpuUnavailableError,
+    RunAbortedError,
+    WorkerSpentError,
+)
 from flowprep.pipeline.engine import run_jobs
-from flowprep.pipeline.gpu_check import prove
+from flowprep.pipeline.gpu_check import card_name, forget_passes, prove
 from flowprep.pipeline.jobs import Job, OpenSink, Recipe
-from flowprep.pipeline.seats import UNUSABLE_STATUS, Seat
+from flowprep.pipeline.places import place_of
+from flowprep.pipeline.seats import FAULTY_GPU_STATUS, RESTART_STATUS, Seat
 from flowprep.pipeline.watchdog import Watchdog
 from flowprep.store.files import reporting_full_disk
 from flowprep.video.geometry import Geometry
@@ -28,6 +35,9 @@ Tell = Callable[[Any], None]
 # Set in the workers that flowprep starts.
 seat: Seat | None = None
 watchdog: Watchdog | None = None
+exit_status = 0
+
+_spent_workers: set[str] = set()  # the addresses of this process's workers whose CUDA has reported an error
 _REPORT_SECONDS = 0.2
 _READING_THREADS = 8
 
@@ -42,11 +52,25 @@ def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
         worker.log_event(topic, json.dumps([number, kind, value]))
 
     try:
+        if worker.address in _spent_workers:
+            raise WorkerSpentError("this worker's GPU has reported an error")
         with reporting_full_disk():
             send("done", work(lambda progress: send("progress", progress)))
-    except FaultyGpuError as error:
-        error.worker, error.gpu = worker.address, seat.gpu if seat else None
+    except GpuError as error:
+        error.card, error.worker = card_name(), worker.address
+        error.place = place_of(worker.name, worker.nanny, worker.address)
+        _remember(error)
         raise
+
+
+def _remember(error: GpuError) -> None:
+    """The client will close this worker. Its exit status then tells its supervisor whether to start another."""
+    global exit_status
+    if isinstance(error, FaultyGpuError):
+        exit_status = FAULTY_GPU_STATUS
+    elif isinstance(error, GpuCrashError):
+        exit_status = RESTART_STATUS
+        _spent_workers.add(error.worker)
 
 
 def warm_up() -> None:
@@ -93,17 +117,42 @@ def compute(
                 raise RunAbortedError(f"{alive} is gone, so the run was stopped or taken for dead")
             tell([ended, pairs])
 
-    try:
-        device = _open_device(device_name, cores or (seat.cores if seat else 1))
-        cores = cores or (seat.cores if seat else min(8, count_cores()) if device.kind == "cuda" else 1)
-        prove(device, recipe.methods.values())
-        return run_jobs(jobs, recipe, open_sink, device, cores, on_progress)
-    except Exception as error:
-        if seat and is_cuda_fault(error):  # a fresh process gets a fresh context, and the task is tried again
-            print(f"A worker on GPU {seat.gpu} stops: {error}", file=sys.stderr, flush=True)
-            os._exit(UNUSABLE_STATUS)
-        raise
+    device = _open_device(device_name, cores or (seat.cores if seat else 1))
+    if device.kind == "cpu":
+        return run_jobs(jobs, recipe, open_sink, device, cores or (seat.cores if seat else 1), on_progress)
+    cores = cores or (seat.cores if seat else min(8, count_cores()))
+    with _reporting_gpu_errors(device):
+        _prove(device, recipe)
+        return run_jobs(jobs, recipe, open_sink, device, cores, on_progress, may_move=True)
 
 
 def _open_device(name: str, threads: int) -> Device:
-    return get_device(seat.device if seat and name == "auto" else name, threads=threads)
+    try:
+        return get_device(seat.device if seat and name == "auto" else name, threads=threads)
+    except CardUnusableError as error:
+        unavailable = GpuUnavailableError(f"GPU {card_name()} is not used: {error}")
+        unavailable.reason = str(error)
+        raise unavailable from None
+
+
+def _prove(device: Device, recipe: Recipe) -> None:
+    try:
+        prove(device, recipe.methods.values())
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise FaultyGpuError(f"GPU {card_name()} is not used: it has no free memory") from None
+        raise
+
+
+@contextmanager
+def _reporting_gpu_errors(device: Device) -> Iterator[None]:
+    """Turn CuPy's errors into ones that the client can act on, and unpickle without CuPy."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise GpuFullError(str(error)) from None
+        if is_cuda_fault(error):
+            forget_passes(device)
+            raise GpuCrashError(f"the GPU reported an error ({error})") from None
+        raise

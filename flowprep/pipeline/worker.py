@@ -1,4 +1,7 @@
-"""A worker process: `python -m flowprep.pipeline.worker SEAT`, with the scheduler on the first line of its input."""
+"""A worker process: `python -m flowprep.pipeline.worker SEAT PLACE`.
+
+The first line of its input says how to reach the scheduler.
+"""
 
 import asyncio
 import json
@@ -13,9 +16,10 @@ import cv2
 import msgspec
 
 from flowprep.devices import NoCudaError, get_device
-from flowprep.pipeline import gpu_check, task
+from flowprep.pipeline import task
 from flowprep.pipeline.access import SchedulerAccess, dask_security
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
+from flowprep.pipeline.places import dropped_key, worker_name
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat
 from flowprep.pipeline.watchdog import Watchdog
 
@@ -34,7 +38,7 @@ def main() -> None:
     line = sys.stdin.readline()
     if line:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        asyncio.run(_serve(msgspec.json.decode(line, type=SchedulerAccess)))
+        asyncio.run(_serve(msgspec.json.decode(line, type=SchedulerAccess), place=sys.argv[2]))
 
 
 def _check(seat: Seat) -> None:
@@ -45,7 +49,7 @@ def _check(seat: Seat) -> None:
         os._exit(1)
 
 
-async def _serve(scheduler: SchedulerAccess) -> None:
+async def _serve(scheduler: SchedulerAccess, place: str) -> None:
     import dask
     from distributed import Worker
 
@@ -66,6 +70,7 @@ async def _serve(scheduler: SchedulerAccess) -> None:
     worker = await Worker(
         scheduler.address,
         security=dask_security(scheduler.credentials),
+        name=worker_name(place),
         nthreads=1,
         memory_limit=0,
         host=host,
@@ -74,6 +79,8 @@ async def _serve(scheduler: SchedulerAccess) -> None:
         death_timeout=60,
     )
     worker.http_server.stop()  # Dask has no option to go without one
+    if await worker.scheduler.get_metadata(keys=dropped_key(place), default=False):
+        os._exit(FAULTY_GPU_STATUS)  # it was dropped while this process started
     await worker.finished()
 
 
@@ -88,4 +95,4 @@ if __name__ == "__main__":
     except Exception:
         traceback.print_exc(limit=-1)
         os._exit(UNUSABLE_STATUS)
-    os._exit(FAULTY_GPU_STATUS if gpu_check.faults else 0)  # without waiting for a decoder that has hung
+    os._exit(task.exit_status)  # without waiting for a decoder that has hung

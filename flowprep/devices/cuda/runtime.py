@@ -7,9 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from flowprep.devices.base import Array, NoCudaError
+from flowprep.devices.base import Array, CardUnusableError, NoCudaError
+from flowprep.devices.caches import go_without_an_unwritable_cupy_cache
 from flowprep.devices.cuda.sources import load_source
 from flowprep.devices.hardware import visible_gpus
+
+_TAKEN_STATUSES = (2, 46)  # cudaErrorMemoryAllocation, cudaErrorDevicesUnavailable
 
 
 class Limits(NamedTuple):
@@ -36,6 +39,7 @@ class Runtime(Protocol):
 
 def open_runtime() -> Runtime:
     """The runtime of the current GPU."""
+    go_without_an_unwritable_cupy_cache()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what CuPy warns of at import ends in an error below if it matters
@@ -51,9 +55,16 @@ def open_runtime() -> Runtime:
     except NoCudaError:
         raise
     except Exception as error:  # CuPy's errors for a missing driver, library or header share no narrower class
-        gpus = visible_gpus()
-        advice = f"run: pip install '{gpus[0].cupy_requirement}'" if gpus else "use --device cpu"
-        raise NoCudaError(f"CUDA does not start ({_first_line(error)}); {advice}") from None
+        raise _why_it_does_not_start(error) from None
+
+
+def _why_it_does_not_start(error: Exception) -> NoCudaError:
+    what = f"CUDA does not start ({_first_line(error)})"
+    if getattr(error, "status", None) in _TAKEN_STATUSES:
+        return CardUnusableError(f"{what}; another program has the GPU or its memory")
+    if gpus := visible_gpus():
+        return CardUnusableError(f"{what}; run: pip install '{gpus[0].cupy_requirement}'")
+    return NoCudaError(f"{what}; use --device cpu")
 
 
 def _first_line(error: Exception) -> str:
@@ -75,7 +86,7 @@ class CupyRuntime:
         self.card_id = f"{properties['uuid'][:16].hex()} on bus {properties['pciBusID']}"
         self.limits = Limits(properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"])
         if properties["major"] < 7:
-            raise NoCudaError(f"{self.name} is too old: the kernels need compute capability 7.0; use --device cpu")
+            raise CardUnusableError(f"{self.name} is too old: the kernels need compute capability 7.0")
         if cupy.cuda.nvrtc.getVersion() < (12, 3):
             raise RuntimeError("the kernels need NVRTC 12.3 or later")
         self._modules: dict[str, Any] = {}
