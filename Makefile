@@ -26,7 +26,7 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 bench: $(VENV)/.dev
-	for name in solver pipeline large_store methods loading lossless; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
+	for name in solver pipeline memory large_store methods loading lossless; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -54,18 +54,20 @@ class Timed(NamedTuple):
     seconds: float
     peak_bytes: int  # of the largest process
     output: str
+    worker_peak_bytes: int  # of the largest worker
 
 
 def timed_command(*arguments: object, watch_memory: bool = False) -> Timed:
     """Run `flowprep`, from the start of its interpreter to its exit."""
-    started, peak = time.perf_counter(), 0
+    started, client_peak, worker_peak = time.perf_counter(), 0, 0
     command = [sys.executable, "-m", "flowprep", *map(str, arguments)]
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, *(each.memory_info().rss for each in [process, *process.children()]))
+                client_peak = max(client_peak, process.memory_info().rss)
+                worker_peak = max([worker_peak, *(each.memory_info().rss for each in process.children())])
             time.sleep(0.1)
         output = process.communicate()[0]
     if process.returncode:
         raise SystemExit(f"{command} failed:\n{output}")
-    return Timed(time.perf_counter() - started, peak, output)
+    return Timed(time.perf_counter() - started, max(client_peak, worker_peak), output, worker_peak)

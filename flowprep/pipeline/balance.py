@@ -16,6 +16,7 @@ from flowprep.video.sources import size_and_time
 MOST_PROBES = 96
 _LONGEST_TASK_SECONDS = 30  # half the minute that a task may take, as the estimates are rough
 _SHORTEST_TASK_SECONDS = 1
+_MOST_JOBS_PER_TASK = 1000  # a worker holds the records of all of them
 _SHORTEST_PIECE_SECONDS = 2
 # What a core takes for a megapixel of a source's frames, and of stored fields or frames.
 _DECODE_SECONDS, _ENCODE_SECONDS = 0.003, 0.004
@@ -120,7 +121,7 @@ def make_tasks(works: Sequence[Work], costs: Costs, workers: int) -> list[list[J
     tasks: list[list[Job]] = []
     room = 0.0
     for seconds, job in pieces:
-        if seconds > room:
+        if seconds > room or len(tasks[-1]) == _MOST_JOBS_PER_TASK:
             tasks.append([])
             room = min(_LONGEST_TASK_SECONDS, max(remaining / (2 * workers), min(_SHORTEST_TASK_SECONDS, share)))
         tasks[-1].append(job)

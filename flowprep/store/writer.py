@@ -27,6 +27,7 @@ from flowprep.store.shard import SHARDS
 MOST_SHARD_BYTES = 2 << 30
 MOST_SHARD_SECONDS = 60
 _WRITEBACK_BYTES = 32 << 20
+_METADATA_CACHE_BYTES = 128 << 10  # as counted on disk; in memory, a dataset's metadata is many times as large
 
 
 @dataclass(frozen=True)
@@ -187,4 +188,7 @@ def _create_file(path: Path) -> h5py.File:
     access.set_file_locking(False, False)
     access.set_cache(0, 0, 0, 0.0)
     access.set_sieve_buf_size(0)
+    metadata_cache = access.get_mdc_config()
+    metadata_cache.initial_size = metadata_cache.min_size = metadata_cache.max_size = _METADATA_CACHE_BYTES
+    access.set_mdc_config(metadata_cache)
     return h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_EXCL, fapl=access))
