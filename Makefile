@@ -8,7 +8,9 @@ STORE ?= demo/flow$(if $(filter-out demo/videos,$(value VIDEOS)),-$(shell printf
 # make bench DATA=path uses real clips (path/clips) and ground truth.
 BENCH_DATA := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: demo test bench clean
+OLDEST := $(VENV)-oldest
+
+.PHONY: demo test test-oldest bench clean
 
 demo: $(VENV)/.core $(filter demo/videos,$(VIDEOS))
 	$(BIN)/flowprep extract "$$VIDEOS" -o "$(STORE)" --stride 1,4,15 --gamma 0.5,1,5 --short-side 256 --rgb || [ $$? = 1 ]
@@ -24,6 +26,15 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# The tests with the oldest version of each library that setup.cfg allows. Use the oldest Python, too.
+# TORCH=torch==2.13.0 keeps that release instead, such as a CPU build that pip can find.
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install -q uv $(TORCH)
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) --resolution lowest-direct -e '.[train]'
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) build hypothesis pytest pytest-timeout pytest-xdist 'setuptools>=70.1'
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/test_kernels_compile.py
 
 bench: $(VENV)/.dev
 	for name in solver pipeline memory large_store methods loading lossless; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done

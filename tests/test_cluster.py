@@ -300,7 +300,7 @@ def test_an_unusable_gpu_is_explained(nine_gpus, tmp_path, monkeypatch):
     arguments = ("extract", write_lossless(tmp_path / "a.mkv", panning(2, 16, 16)), "-o", tmp_path / "out")
     refused, result = run_cli(*arguments, "--device", "cuda"), run_cli(*arguments)
     assert (refused.returncode, result.returncode) == (2, 0) and result.stderr.startswith("Devices: CPU")
-    assert all("pip install 'cupy-cuda13x[ctk]'" in each.stderr.splitlines()[0] for each in (refused, result))
+    assert all("pip install 'cupy-cuda13x[ctk]>=14.1'" in each.stderr.splitlines()[0] for each in (refused, result))
 
 
 def test_a_run_on_a_real_gpu(videos, tmp_path):
@@ -323,4 +323,4 @@ def test_workers_and_cupy_follow_the_gpu(nine_gpus, tmp_path, monkeypatch, row, 
     monkeypatch.setattr(seats, "count_cores", lambda: 16)
     monkeypatch.setattr(seats, "free_memory_bytes", lambda: 64 << 30)
     assert seats.choose_seats("auto") == [("cuda", 16 // workers, "GPU-abc", "Pretend GPU")] * workers
-    assert choose_gpus(None)[0].cupy_requirement == f"cupy-cuda{cuda}x[ctk]"
+    assert choose_gpus(None)[0].cupy_requirement == f"cupy-cuda{cuda}x[ctk]>=14.1"

@@ -1,12 +1,16 @@
 """Runs with a GPU that is busy, full or faulty, and with a video that makes any GPU fail."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 import flowprep
+from flowprep.devices import NoCudaError
+from flowprep.devices.cuda.runtime import open_runtime
 from flowprep.devices.hardware import visible_gpus
 from flowprep.errors import GpuCrashError, NoGpuLeftError
 from flowprep.pipeline import gpu_pool, seats, supervisor
@@ -135,6 +139,12 @@ def test_a_gpu_that_nvidia_smi_cannot_read_hides_no_other(nine_gpus, tmp_path, m
     smi.write_text(f"{lost}exit 15\n")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     assert [gpu.token for gpu in visible_gpus()] == ["0", "2"]
+
+
+def test_cupy_14_0_is_refused(nine_gpus, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="14.0.1"))
+    with pytest.raises(NoCudaError, match=r"14.0.1 is too old.*pip install 'cupy-cuda13x\[ctk\]>=14.1'"):
+        open_runtime()
 
 
 def pool_of(*places):

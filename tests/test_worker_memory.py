@@ -1,8 +1,15 @@
 """What a worker holds must not follow the number of videos. benchmarks/memory.py measures it."""
 
+import platform
+import subprocess
+import sys
+
+import pytest
+
 from flowprep.methods import method_spec
 from flowprep.pipeline import balance
 from flowprep.pipeline.jobs import Job, Recipe
+from flowprep.pipeline.seats import Seat, worker_process
 from flowprep.store import StackKey, writer
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import Probe
@@ -23,3 +30,19 @@ def test_tasks_do_not_grow_with_the_number_of_videos():
     for count in (5000, 20_000):
         sizes = [len(jobs) for jobs in balance.make_tasks([tiny] * count, costs, workers=2)]
         assert sum(sizes) == count and max(sizes) == 1000
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_workers_threads_share_a_heap_for_each_core(monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    code = """
+import ctypes, threading
+together = threading.Barrier(9)
+for _ in range(8):
+    threading.Thread(target=lambda: (bytearray(10_000), together.wait())).start()
+together.wait()
+ctypes.CDLL(None).malloc_stats()
+"""
+    environment = worker_process(Seat("cpu", cores=2))["env"]
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    assert result.stderr.count("Arena") == 2

@@ -12,6 +12,8 @@ import psutil
 from flowprep.devices import cgroups
 from flowprep.errors import FlowprepError
 
+OLDEST_CUPY = "14.1"  # 14.0 cannot pass a structure as large as `Level` to a kernel
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -25,7 +27,8 @@ class Gpu:
     @property
     def cupy_requirement(self) -> str:
         """CUDA 13 needs driver 580 or later, and compiles for nothing older than Turing."""
-        return f"cupy-cuda{13 if int(self.driver.split('.')[0]) >= 580 and self.capability >= 7.5 else 12}x[ctk]"
+        cuda = 13 if int(self.driver.split(".")[0]) >= 580 and self.capability >= 7.5 else 12
+        return f"cupy-cuda{cuda}x[ctk]>={OLDEST_CUPY}"
 
 
 def count_cores() -> int:

@@ -119,7 +119,9 @@ def _why_unusable(seat: Seat) -> str | None:
 
 def worker_process(seat: Seat, *arguments: str) -> dict[str, Any]:
     """The command and environment of a worker process on `seat`, as arguments for `subprocess`."""
-    environment = _ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # By default glibc keeps freed memory in up to eight heaps for each of the host's cores, and each task fills others.
+    heaps = {"MALLOC_ARENA_MAX": str(seat.cores)}
+    environment = _ENVIRONMENT | heaps | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if seat.gpu is not None:
         environment["CUDA_VISIBLE_DEVICES"] = seat.gpu
     command = [sys.executable, "-P", "-m", "flowprep.pipeline.worker", json.dumps(seat), seat.place, *arguments]

@@ -11,6 +11,7 @@ from flowprep.devices.cuda import runtime
 from flowprep.pipeline import engine
 from tests.emulator import EmulatedRuntime
 
+__version__ = "14.1.0"
 TROUBLE = dict(each.split(":") for each in os.environ["TROUBLES"].split()).get(os.environ["CUDA_VISIBLE_DEVICES"])
 MEMORY_BYTES = {"full": 0, "tight": 2 << 20}.get(TROUBLE, 1 << 30)
 

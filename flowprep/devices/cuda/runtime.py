@@ -10,7 +10,7 @@ import numpy as np
 from flowprep.devices.base import Array, CardUnusableError, NoCudaError
 from flowprep.devices.caches import go_without_an_unwritable_cupy_cache
 from flowprep.devices.cuda.sources import load_source
-from flowprep.devices.hardware import visible_gpus
+from flowprep.devices.hardware import OLDEST_CUPY, visible_gpus
 
 _TAKEN_STATUSES = (2, 46)  # cudaErrorMemoryAllocation, cudaErrorDevicesUnavailable
 
@@ -44,6 +44,8 @@ def open_runtime() -> Runtime:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what CuPy warns of at import ends in an error below if it matters
             import cupy
+        if np.lib.NumpyVersion(cupy.__version__) < f"{OLDEST_CUPY}.0":
+            raise ImportError(f"{cupy.__version__} is too old")
     except ImportError as error:
         gpus = visible_gpus()
         if not gpus:
