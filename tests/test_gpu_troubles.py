@@ -39,7 +39,8 @@ def gpus(nine_gpus, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(troubles)))))
         monkeypatch.setenv("TROUBLES", " ".join(f"{number}:{each}" for number, each in enumerate(troubles)))
 
-    return install
+    yield install
+    assert not hasattr(sys.modules.get("cupy"), "TROUBLE"), "the client must not need CuPy"
 
 
 def extract(folder, names, side=16, **options):

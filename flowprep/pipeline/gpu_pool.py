@@ -31,8 +31,8 @@ class GpuPool:
         self.on_drop: Callable[[str], None] = lambda message: None
         self._unexplained: list[tuple[GpuError, set[Job]]] = []  # each with the jobs that may still be its cause
         self._errors: Counter[str] = Counter()  # by place
-        self._faulty_workers: defaultdict[str, set[str]] = defaultdict(set)  # by card, since a task last finished
-        self._blamed: set[str] = set()  # keys, since then
+        self._faulty_workers: defaultdict[str, set[str]] = defaultdict(set)  # by card, since any task got further
+        self._blamed: set[str] = set()  # keys, since a task last finished
 
     def handle(self, error: GpuError, jobs: Collection[Job]) -> None:
         """Drop the GPU if it is certainly at fault. Otherwise, see that it can go on, and await what `jobs` do."""
@@ -47,9 +47,12 @@ class GpuPool:
         if not is_repeat:
             self._unexplained.append((error, set(jobs)))
 
+    def note_progress(self) -> None:
+        self._faulty_workers.clear()
+
     def note_finished(self, jobs: Collection[Job]) -> None:
         """Drop a GPU if these jobs were the last to be cleared of its third error, and there is another."""
-        self._faulty_workers.clear()
+        self.note_progress()
         self._blamed.clear()
         for _, left in self._unexplained:
             left.difference_update(jobs)
@@ -59,7 +62,7 @@ class GpuPool:
             self._errors[error.place] += 1
             is_spent = self._errors[error.place] >= _MOST_ERRORS and error.place not in self.dropped
             if is_spent and self._cluster.places() - {error.place}:
-                reason = f"it failed {_MOST_ERRORS} tasks that then succeeded, most lately because {error}"
+                reason = f"it failed {_MOST_ERRORS} tasks that then succeeded; the last time, {error}"
                 self._drop(error, f"GPU {error.card} is no longer used: {reason}")
 
     def note_blamed(self, job: Job, cause: object) -> None:

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowprep.devices import NoCudaError, check_device_name
-from flowprep.errors import FlowprepError, GpuError, GpuFullError, GpuUnavailableError, NoGpuLeftError, RunAbortedError
+from flowprep.errors import (
+    FaultyGpuError,
+    FlowprepError,
+    GpuError,
+    GpuFullError,
+    GpuUnavailableError,
+    NoGpuLeftError,
+    RunAbortedError,
+)
 from flowprep.pipeline import balance, task
 from flowprep.pipeline.cluster import Cluster, Death, local_cluster, users_cluster
 from flowprep.pipeline.gpu_pool import GpuPool
@@ -198,6 +206,7 @@ class Run:
         for number, kind, value in self._cluster.events():
             if kind == "progress":
                 tally.note(number, running[number].jobs[: value[0]], value[1])
+                self._gpus.note_progress()
                 continue
             jobs, avoid = attempt = running.pop(number)
             if kind == "done":
@@ -232,11 +241,12 @@ class Run:
         """Deal with a task that has not finished."""
         if kind == "not tried":
             return False
+        was_dropped = cause.place in self._gpus.dropped  # tasks die with a dropped GPU's other workers
         if kind == "gpu error":
             self._gpus.handle(cause, jobs)
         else:
             self._gpus.start_every_gpu()
-        return cause.place not in self._gpus.dropped  # tasks also die with a dropped GPU's other workers
+        return not was_dropped and not isinstance(cause, FaultyGpuError)
 
 
 def _outcome(

@@ -59,6 +59,7 @@ def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
     except GpuError as error:
         error.card, error.worker = card_name(), worker.address
         error.place = place_of(worker.name, worker.nanny, worker.address)
+        error.__context__ = None  # Dask would send CuPy's error along, and the client may have no CuPy
         _remember(error)
         raise
 
@@ -146,7 +147,7 @@ def _prove(device: Device, recipe: Recipe) -> None:
 
 @contextmanager
 def _reporting_gpu_errors(device: Device) -> Iterator[None]:
-    """Turn CuPy's errors into ones that the client can act on, and unpickle without CuPy."""
+    """Turn CuPy's errors into ones that the client can act on."""
     try:
         yield
     except Exception as error:
