@@ -1,13 +1,18 @@
-"""The machine's cores and GPUs, found without starting CUDA."""
+"""The machine's cores, memory and GPUs, found without starting CUDA."""
 
+import math
 import os
 import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+import psutil
+
+from flowprep.devices import cgroups
 from flowprep.errors import FlowprepError
+
+OLDEST_CUPY = "14.1"  # 14.0 cannot pass a structure as large as `Level` to a kernel
 
 
 @dataclass(frozen=True)
@@ -22,18 +27,19 @@ class Gpu:
     @property
     def cupy_requirement(self) -> str:
         """CUDA 13 needs driver 580 or later, and compiles for nothing older than Turing."""
-        return f"cupy-cuda{13 if int(self.driver.split('.')[0]) >= 580 and self.capability >= 7.5 else 12}x[ctk]"
+        cuda = 13 if int(self.driver.split(".")[0]) >= 580 and self.capability >= 7.5 else 12
+        return f"cupy-cuda{cuda}x[ctk]>={OLDEST_CUPY}"
 
 
 def count_cores() -> int:
-    """Cores that this process may use, under its affinity mask and a container's quota."""
+    """Cores that this process may use, under its affinity mask and the quota of its job or container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    if limit.exists():
-        quota, period = limit.read_text().split()
-        if quota != "max":
-            cores = min(cores, -(-int(quota) // int(period)))
-    return cores
+    return math.ceil(min(cores, cgroups.cpu_quota_cores()))
+
+
+def free_memory_bytes() -> int:
+    """Host memory that this process can still take, within the limit of its job or container."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))
 
 
 def visible_gpus() -> list[Gpu]:
@@ -44,15 +50,18 @@ def visible_gpus() -> list[Gpu]:
     fields = "index,uuid,memory.free,driver_version,compute_cap,compute_mode,name"
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
     except subprocess.SubprocessError:
         return []
-    rows = [line.split(", ", 6) for line in listing.splitlines() if line.count(", ") >= 6]
+    # With one GPU out of order, nvidia-smi exits with an error but may still list the others.
+    rows = [line.split(", ", 6) for line in listing.stdout.splitlines() if line.count(", ") >= 6]
     gpus = []
     # UUIDs, because CUDA may number mixed GPUs in another order than nvidia-smi.
     for token in [row[1] for row in rows] if inherited is None else map(str.strip, inherited.split(",")):
         matches = [row for row in rows if token == row[0] or (token.startswith("GPU-") and row[1].startswith(token))]
         is_slice = token.startswith("MIG-") and bool(rows)
+        if not matches and not is_slice and listing.returncode:
+            continue
         if len(matches) != 1 and not is_slice:
             break  # CUDA, too, ignores everything from the first invalid entry on
         _, _, free_mib, driver, capability, mode, name = (matches or rows)[0]

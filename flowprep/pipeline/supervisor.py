@@ -4,34 +4,31 @@ They are plain subprocesses, not Dask's nannies: a script then needs no `__main_
 libraries while the scheduler is still starting, and they end when their parent does, even by SIGKILL.
 """
 
-import json
-import os
 import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
+
 from flowprep.errors import NoGpuLeftError, RunAbortedError
-from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat, worker_process
+from flowprep.pipeline.access import SchedulerAccess, find_scheduler
+from flowprep.pipeline.seats import FAULTY_GPU_STATUS, RESTART_STATUS, UNUSABLE_STATUS, Seat, worker_process
 
 _MOST_FAILED_STARTS = 3
-
-
-def scheduler_argument(scheduler: str, address_name: str) -> dict[str, str]:
-    """The keyword argument that gives Dask a scheduler's file, or under `address_name` its address."""
-    return {"scheduler_file" if os.path.exists(scheduler) or ":" not in scheduler else address_name: scheduler}
+_SCHEDULER_FILE_SECONDS = 180  # a node may start before its scheduler
 
 
 def serve(scheduler: str, seats: Sequence[Seat]) -> None:
     """Keep a worker on each seat until the scheduler closes."""
     supervisor = Supervisor()
     try:
-        supervisor.connect(scheduler)
+        supervisor.connect(find_scheduler(scheduler, _SCHEDULER_FILE_SECONDS))
         supervisor.grow(seats)
         while len(supervisor):
             time.sleep(0.2)
             supervisor.revive(retire_finished=True)
-        if supervisor.dropped_gpus == {seat.gpu for seat in seats}:
+        if supervisor.dropped == {seat.place for seat in seats}:
             raise NoGpuLeftError
     finally:
         supervisor.stop()
@@ -40,21 +37,30 @@ def serve(scheduler: str, seats: Sequence[Seat]) -> None:
 class Supervisor:
     def __init__(self) -> None:
         self._workers: list[tuple[Seat, subprocess.Popen[str]]] = []
-        self._scheduler: str | None = None
+        self._scheduler: SchedulerAccess | None = None
         self._failed_starts = 0
         self.deaths = 0  # the owner sets it back whenever it has news of a task
-        self.dropped_gpus: set[str | None] = set()
+        self.dropped: set[str] = set()  # places
 
     def __len__(self) -> int:
         return len(self._workers)
+
+    @property
+    def places(self) -> set[str]:
+        return {seat.place for seat, _ in self._workers}
 
     def grow(self, seats: Sequence[Seat]) -> None:
         """Have a worker for each of `seats`; those for the first of them exist already."""
         for seat in seats[len(self._workers) :]:
             self._workers.append((seat, self._spawn(seat)))
 
-    def connect(self, scheduler: str) -> None:
-        """Tell the workers, present and future, the scheduler's address or file."""
+    def shrink(self, count: int) -> None:
+        """Stop all workers but the first `count`."""
+        self._workers, surplus = self._workers[:count], self._workers[count:]
+        _kill([process for _, process in surplus])
+
+    def connect(self, scheduler: SchedulerAccess) -> None:
+        """Tell the workers, present and future, how to reach the scheduler. No other user can read their input."""
         self._scheduler = scheduler
         for _, process in self._workers:
             self._tell(process)
@@ -62,15 +68,15 @@ class Supervisor:
     def revive(self, retire_finished: bool = False) -> None:
         """Replace workers that have died. With `retire_finished`, those that their scheduler closed are let go."""
         ended = [(seat, process) for seat, process in self._workers if process.poll() is not None]
-        for gpu in {seat.gpu for seat, process in ended if process.returncode == FAULTY_GPU_STATUS}:
-            self.drop(gpu)
+        for place in {seat.place for seat, process in ended if process.returncode == FAULTY_GPU_STATUS}:
+            self.drop(place)
         for seat, process in ended:
-            if seat.gpu in self.dropped_gpus:
+            if seat.place in self.dropped:
                 continue
             self._workers.remove((seat, process))
             _reap(process)
             self._failed_starts += process.returncode == UNUSABLE_STATUS
-            self.deaths += not retire_finished
+            self.deaths += not retire_finished and process.returncode != RESTART_STATUS
             if self._failed_starts >= _MOST_FAILED_STARTS or self.deaths > _MOST_FAILED_STARTS * (len(self) + 1):
                 raise RunAbortedError(
                     f"worker processes keep failing (status {process.returncode}); see their messages above"
@@ -78,15 +84,14 @@ class Supervisor:
             if process.returncode or not retire_finished:
                 self._workers.append((seat, self._spawn(seat)))
 
-    def drop(self, gpu: str | None) -> None:
-        """Kill the workers of a GPU that has failed its check, and do not replace them."""
-        self.dropped_gpus.add(gpu)
-        _kill([process for seat, process in self._workers if seat.gpu == gpu])
-        self._workers = [(seat, process) for seat, process in self._workers if seat.gpu != gpu]
+    def drop(self, place: str) -> None:
+        """Kill the workers of a GPU that is not to be used again, and do not replace them."""
+        self.dropped.add(place)
+        _kill([process for seat, process in self._workers if seat.place == place])
+        self._workers = [(seat, process) for seat, process in self._workers if seat.place != place]
 
     def stop(self) -> None:
-        workers, self._workers = self._workers, []
-        _kill([process for _, process in workers])
+        self.shrink(0)
 
     def _spawn(self, seat: Seat) -> "subprocess.Popen[str]":
         # In a session of its own, so that Ctrl-C reaches only this process, which then stops the rest.
@@ -97,7 +102,7 @@ class Supervisor:
     def _tell(self, process: "subprocess.Popen[str]") -> None:
         if self._scheduler:
             with suppress(BrokenPipeError):
-                print(json.dumps(self._scheduler), file=process.stdin, flush=True)
+                print(msgspec.json.encode(self._scheduler).decode(), file=process.stdin, flush=True)
 
 
 def _kill(processes: "list[subprocess.Popen[str]]") -> None:

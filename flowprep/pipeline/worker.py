@@ -1,4 +1,7 @@
-"""A worker process: `python -m flowprep.pipeline.worker SEAT`, with the scheduler on the first line of its input."""
+"""A worker process: `python -m flowprep.pipeline.worker SEAT PLACE`.
+
+The first line of its input says how to reach the scheduler.
+"""
 
 import asyncio
 import json
@@ -10,12 +13,14 @@ import threading
 import traceback
 
 import cv2
+import msgspec
 
 from flowprep.devices import NoCudaError, get_device
-from flowprep.pipeline import gpu_check, task
+from flowprep.pipeline import task
+from flowprep.pipeline.access import SchedulerAccess, dask_security
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
+from flowprep.pipeline.places import dropped_key, worker_name
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, UNUSABLE_STATUS, Seat
-from flowprep.pipeline.supervisor import scheduler_argument
 from flowprep.pipeline.watchdog import Watchdog
 
 
@@ -33,7 +38,7 @@ def main() -> None:
     line = sys.stdin.readline()
     if line:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        asyncio.run(_serve(json.loads(line)))
+        asyncio.run(_serve(msgspec.json.decode(line, type=SchedulerAccess), place=sys.argv[2]))
 
 
 def _check(seat: Seat) -> None:
@@ -44,7 +49,7 @@ def _check(seat: Seat) -> None:
         os._exit(1)
 
 
-async def _serve(scheduler: str) -> None:
+async def _serve(scheduler: SchedulerAccess, place: str) -> None:
     import dask
     from distributed import Worker
 
@@ -62,10 +67,20 @@ async def _serve(scheduler: str) -> None:
     host = (
         "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3)) if sys.platform == "linux" else "127.0.0.1"
     )
-    where = scheduler_argument(scheduler, "scheduler_ip")
     worker = await Worker(
-        **where, nthreads=1, memory_limit=0, host=host, dashboard=False, dashboard_address=f"{host}:0", death_timeout=60
+        scheduler.address,
+        security=dask_security(scheduler.credentials),
+        name=worker_name(place),
+        nthreads=1,
+        memory_limit=0,
+        host=host,
+        dashboard=False,
+        dashboard_address=f"{host}:0",
+        death_timeout=60,
     )
+    worker.http_server.stop()  # Dask has no option to go without one
+    if await worker.scheduler.get_metadata(keys=dropped_key(place), default=False):
+        os._exit(FAULTY_GPU_STATUS)  # it was dropped while this process started
     await worker.finished()
 
 
@@ -80,4 +95,4 @@ if __name__ == "__main__":
     except Exception:
         traceback.print_exc(limit=-1)
         os._exit(UNUSABLE_STATUS)
-    os._exit(FAULTY_GPU_STATUS if gpu_check.faults else 0)  # without waiting for a decoder that has hung
+    os._exit(task.exit_status)  # without waiting for a decoder that has hung
