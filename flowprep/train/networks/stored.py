@@ -1,5 +1,6 @@
 """Training and running a flow network on a store's samples. Each sample may have a stack of its own."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -127,6 +128,8 @@ def _loader(work: Workspace, recipe: Recipe, data: Dataset[Any], **options: Any)
         affordable = free_memory_bytes() // 2 // (3 * batch_bytes)
         workers = min(_MOST_WORKERS, count_cores() - 1, affordable) if on_gpu else 0
     pinned = on_gpu and workers > 0
+    if workers and sys.platform == "linux":  # by default, Python 3.14's workers would each import PyTorch again
+        options["multiprocessing_context"] = "fork"
     return DataLoader(data, num_workers=workers, pin_memory=pinned, worker_init_fn=_one_thread, **options)
 
 
