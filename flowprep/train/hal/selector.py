@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowprep.errors import FlowprepError
+from flowprep.limits import MAX_STRIDE, whole_number
 from flowprep.store import StackKey, Store
 from flowprep.store.keys import flow_stacks
 from flowprep.store.resolver import DEFAULT_METHOD
@@ -39,10 +40,11 @@ class SelectorOptions:
     frozen: bool = False
 
     def candidates(self, store: Store) -> list[StackKey]:
-        stored = flow_stacks(store.settings.requested)
+        stored = {key for key in flow_stacks(store.settings.requested) if key.stride > 0}
         found = []
         for method in self.methods or {key.method for key in stored} or [DEFAULT_METHOD]:
             for stride in self.strides or {key.stride for key in stored if key.method == method} or [1]:
+                whole_number("stride", stride, 1, MAX_STRIDE)
                 own = (key for key in stored if key.uncorrected == StackKey(method, stride))
                 for removed in {key.remove_dominant for key in own} or [False]:
                     found += [
