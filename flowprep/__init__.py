@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from flowprep.manage.listing import ls
     from flowprep.manage.removing import remove
     from flowprep.methods.arrays import optical_flow
+    from flowprep.occluding import occlusion
     from flowprep.pipeline.extraction import extract
     from flowprep.store import open_store
 
 __version__ = "0.2.0.dev0"
-__all__ = ["FlowprepError", "copy", "correct", "extract", "ls", "open_store", "optical_flow", "remove"]
+__all__ = ["FlowprepError", "copy", "correct", "extract", "ls", "occlusion", "open_store", "optical_flow", "remove"]
 
 # Imported on first use, so that `flowprep --help` and trainers do not pay for Dask or Numba.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "correct": "flowprep.correction",
     "extract": "flowprep.pipeline.extraction",
     "ls": "flowprep.manage.listing",
+    "occlusion": "flowprep.occluding",
     "open_store": "flowprep.store",
     "optical_flow": "flowprep.methods.arrays",
     "remove": "flowprep.manage.removing",
