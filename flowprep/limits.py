@@ -37,6 +37,14 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
+def checked_stride(value: object) -> int:
+    """`value` as an int, if it is a stride. A negative one goes backwards."""
+    stride = whole_number("stride", value, -MAX_STRIDE, MAX_STRIDE)
+    if stride == 0:
+        raise FlowprepError("stride is 0; use 1 or more, or a negative one for backward flow")
+    return stride
+
+
 def positive_number(name: str, value: object, high: float = 1e6) -> float:
     """`value` as a float, if it is above 0 and at most `high`."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan

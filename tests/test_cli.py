@@ -70,7 +70,7 @@ def test_a_rerun_has_nothing_to_do(messy, call):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--stride", "0"], "stride is 0; use a whole number from 1"),
+        (["--stride", "0"], "stride is 0; use 1 or more"),
         (["--stride", "1.5"], "write it like 1,2,4"),
         (["--gamma", "-1"], "gamma is -1.0; use a number above 0"),
         (["--gamma", "nan"], "gamma is nan"),

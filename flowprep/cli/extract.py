@@ -8,7 +8,12 @@ from flowprep.cli import options as shared
 @click.command("extract")
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", "store", required=True, metavar="STORE", help="The store's folder.")
-@click.option("--stride", "strides", type=shared.STRIDES, help="paper is 1,2,4,6,8,12,15,30,45.  [default: 1]")
+@click.option(
+    "--stride",
+    "strides",
+    type=shared.STRIDES,
+    help="-1 is backward flow; paper is 1,2,4,6,8,12,15,30,45.  [default: 1]",
+)
 @click.option("--gamma", "gammas", type=shared.NUMBERS, help="One stack each; 1 is uncorrected.  [default: 1]")
 @shared.scale_option
 @click.option("--remove-dominant/--keep-dominant", default=None, help="Subtract each field's median speed.")

@@ -14,6 +14,7 @@ from flowprep.cli import options as shared
 @click.option("--gamma", "gammas", type=shared.NUMBERS, help="One column each.  [default: those stored, or 0.5,1,5]")
 @click.option("--method", type=str.lower, metavar="NAME", help="[default: the store's only one, or tvl1]")
 @shared.scale_option
+@click.option("--occlusion/--no-occlusion", default=None, help="[default: drawn if both directions are stored]")
 @click.option("--frame", type=int, metavar="N", help="The sheet's frame, from 0.  [default: the middle]")
 @click.option("--tile", type=int, default=240, show_default=True, metavar="PX", help="Each picture's longer side.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier sheet.")

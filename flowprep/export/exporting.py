@@ -14,7 +14,7 @@ from flowprep.errors import FlowprepError
 from flowprep.export.folder import claim, list_files, write_lists
 from flowprep.export.formats import FORMATS, Format
 from flowprep.export.names import output_names
-from flowprep.limits import MAX_STRIDE, positive_number, whole_number
+from flowprep.limits import checked_stride, positive_number, whole_number
 from flowprep.paths import refuse_urls
 from flowprep.slicing import slices
 from flowprep.store import Sample, StackKey, Store, open_store
@@ -71,7 +71,7 @@ def export(
     started, folder = time.monotonic(), Path(os.path.abspath(output))
     opened = store if isinstance(store, Store) else open_store(store)
     key = opened.resolve(stride, gamma, method=method, scale=scale, remove_dominant=remove_dominant)
-    stride = whole_number("stride", key.stride, 1, MAX_STRIDE)
+    stride = checked_stride(key.stride)
     writer = _format(format, stride, bound, first_index, prefix)
     threads = whole_number("threads", count_cores() if threads is None else threads, 1, 1024)
     samples = chosen_samples(opened, match, split, fold)
@@ -87,7 +87,7 @@ def export(
         (sample, name, fields, *_), part = unit
         video, target = opened[sample.video], f"{folder}/{name}"
         if rgb:
-            stop = part.stop + (stride if part.stop == len(fields) else 0)
+            stop = part.stop + (abs(stride) if part.stop == len(fields) else 0)
             writer.write_frames(target, video.rgb(), range(fields.start + part.start, fields.start + stop), part.start)
         return len(fields[part]), *writer.write_flow(target, video.stack(key), fields[part], part.start)
 
@@ -137,13 +137,13 @@ def _items(
             continue
         video = store[sample.video]
         frames = range(video.frames) if span is None else span
-        if len(frames) - writer.stride >= writer.fewest_fields:
+        if len(frames) - abs(writer.stride) >= writer.fewest_fields:
             is_derived = video.stack(key).derived
             if rgb:
                 video.rgb()
             if not force and (reason := writer.unfit(video)):
                 raise FlowprepError(f"{reason}, or export anyway with --force")
-            yield _Item(sample, name, frames[: -writer.stride], video.width * video.height, is_derived)
+            yield _Item(sample, name, frames[: -abs(writer.stride)], video.width * video.height, is_derived)
 
 
 def _parts(item: _Item, writer: Format) -> list[slice]:

@@ -62,10 +62,15 @@ class Jpegs(Format):
     def mark(self) -> str:
         return step_mark(self.stride)
 
+    @property
+    def first_flow_index(self) -> int:
+        """denseflow numbers a field by the frame that it starts from, which going backwards is the later one."""
+        return self.first_index + max(0, -self.stride)
+
     def write_flow(self, target: str, stack: FlowStack, fields: range, offset: int) -> tuple[int, int]:
         os.makedirs(target, exist_ok=True)
         clipped = 0
-        for index, field in enumerate(_read(stack, fields), self.first_index + offset):
+        for index, field in enumerate(_read(stack, fields), self.first_flow_index + offset):
             clipped += self._count_clipped(field)
             for axis, component in zip("xy", field):
                 name = f"{self.prefix}{axis}{self.mark}_{index:05d}.jpg"
@@ -77,16 +82,25 @@ class Jpegs(Format):
         several = f", multi_class=True, num_classes={classes}" if multi_label else ""
         return [
             f"mmaction2 RawframeDataset: data_prefix=dict(img={folder!r}), modality='Flow', "
-            f"filename_tmpl={template!r}, start_index={self.first_index}{several}"
+            f"filename_tmpl={template!r}, start_index={self.first_flow_index}{several}"
         ]
 
 
-class Mmaction2(Jpegs):
-    default_first_index, default_prefix, mark = 1, "", ""
+class _CountedJpegs(Jpegs):
+    """Names that are the same at every stride, as loaders expect."""
 
-
-class Tsn(Jpegs):
     default_first_index, mark = 1, ""
+
+    @property
+    def first_flow_index(self) -> int:
+        return self.first_index
+
+
+class Mmaction2(_CountedJpegs):
+    default_prefix = ""
+
+
+class Tsn(_CountedJpegs):
     fewest_fields = 3  # with fewer, TSN's test sampler asks for index 0
 
     def loader_settings(self, folder: str, classes: int, multi_label: bool) -> list[str]:

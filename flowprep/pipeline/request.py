@@ -8,7 +8,7 @@ from typing import Any
 
 from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
-from flowprep.limits import MAX_STACKS, MAX_STRIDE, listed, positive_number, whole_number
+from flowprep.limits import MAX_STACKS, checked_stride, listed, positive_number
 from flowprep.methods import MethodSpec, method_spec, recorded_spec
 from flowprep.store.codecs import flow_codec
 from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
@@ -67,7 +67,7 @@ class Request:
         named = PAPER_STRIDES if isinstance(self.strides, str) and self.strides == "paper" else self.strides
         given = {
             "method": listed("methods", self.methods),
-            "stride": [whole_number("stride", stride, 1, MAX_STRIDE) for stride in listed("strides", named)],
+            "stride": [checked_stride(stride) for stride in listed("strides", named)],
             "gamma": listed("gammas", self.gammas),
             "remove_dominant": listed("remove_dominant", self.remove_dominant),
         }

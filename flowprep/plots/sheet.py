@@ -22,6 +22,7 @@ class Sheet:
     tile : the (width, height) of each picture
     full_px : for each stride, the speed that is drawn in full colour
     derived : for each cell, whether it is marked as derived from stored flow
+    has_masks : whether each row ends in its occlusion mask
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Sheet:
         gammas: Sequence[float],
         full_px: list[float],
         derived: list[list[bool]],
+        has_masks: bool,
     ) -> None:
         self.tile, self.full_px, self.derived = tile, full_px, derived
         column = max(tile[0], _NARROWEST_COLUMN) + _GAP
@@ -41,8 +43,15 @@ class Sheet:
         self._ys = [_MARGIN + 4 * _LINE + 4 + row * (tile[1] + _LINE + _GAP) for row in range(len(strides))]
         wheel_top = self._ys[0] + tile[1] + _LINE + _GAP
         bottom = max(self._ys[-1] + tile[1], wheel_top + _LARGEST_WHEEL + 2 * _LINE)
-        self._background = np.full((bottom + _MARGIN, left + 2 * group - _GROUP_GAP + _MARGIN, 3), 255, np.uint8)
+        self._mask_x = left + 2 * group
+        right = self._mask_x + column - _GAP if has_masks else self._mask_x - _GROUP_GAP
+        self._background = np.full((bottom + _MARGIN, right + _MARGIN, 3), 255, np.uint8)
         page = self._background
+        if has_masks:
+            y = _MARGIN + 2 * _LINE
+            _text(page, "Occlusion", self._mask_x, y)
+            cv2.line(page, (self._mask_x, y), (right - 1, y), _RULE)
+            _text(page, "black: no match", self._mask_x, y + _LINE)
         _text(page, title, _MARGIN, _MARGIN + _LINE)
         for side, name in enumerate(_GROUPS):
             x, y = left + side * group, _MARGIN + 2 * _LINE
@@ -58,8 +67,17 @@ class Sheet:
         for line, words in enumerate(("Centre: no motion", "Rim: the row's full colour"), 1):
             _text(page, words, _MARGIN, wheel_top + _LARGEST_WHEEL + line * _LINE + 4, _FAINT)
 
-    def draw(self, caption: str, frame: np.ndarray | None, rows: list[list[np.ndarray | None]]) -> np.ndarray:
-        """(H, W, 3) RGB, from an RGB frame and each cell's (2, h, w) flow. What is None is marked as missing."""
+    def draw(
+        self,
+        caption: str,
+        frame: np.ndarray | None,
+        rows: list[list[np.ndarray | None]],
+        masks: list[np.ndarray | None],
+    ) -> np.ndarray:
+        """(H, W, 3) RGB, from an RGB frame, each cell's (2, h, w) flow and each row's (h, w) mask, if it has masks.
+
+        What is None is marked as missing.
+        """
         page = self._background.copy()
         _text(page, caption, _MARGIN, self._ys[0])
         self._paste(page, _MARGIN, self._ys[0], None if frame is None else self._fitted(frame), "video not found")
@@ -69,6 +87,9 @@ class Sheet:
                 self._paste(page, x, y, picture, "no flow stored")
                 if is_derived and picture is not None:
                     _text(page, "derived", x + _GAP, y + self.tile[1] + 2, _FAINT)
+        for y, mask in zip(self._ys, masks):
+            picture = None if mask is None else self._fitted(~mask * np.uint8(255))[..., None]
+            self._paste(page, self._mask_x, y, picture, "needs both ways")
         return page
 
     def _fitted(self, image: np.ndarray) -> np.ndarray:

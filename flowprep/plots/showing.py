@@ -12,11 +12,11 @@ import numpy as np
 
 from flowprep.correction import correct
 from flowprep.errors import FlowprepError, NotStoredError, VideoError
-from flowprep.limits import whole_number
+from flowprep.limits import checked_stride, whole_number
 from flowprep.paths import refuse_urls
 from flowprep.plots.sheet import Sheet
-from flowprep.store import RGB_STACK, FlowStack, StackKey, Store, Video, open_store
-from flowprep.store.keys import flow_stacks
+from flowprep.store import RGB_STACK, FlowStack, OcclusionStack, StackKey, Store, Video, open_store
+from flowprep.store.keys import flow_stacks, shortest_first
 from flowprep.store.resolver import choose_method
 from flowprep.store.selection import find_video
 from flowprep.video.decode import Decoded, decode
@@ -40,6 +40,7 @@ def show(
     gammas: Sequence[float] | None = None,
     method: str | None = None,
     scale: float | None = None,
+    occlusion: bool | None = None,
     frame: int | None = None,
     tile: int = 240,
     overwrite: bool = False,
@@ -55,14 +56,13 @@ def show(
     if path.is_dir() or (path.exists() and not overwrite and not _is_sheet_or_empty(path)):
         raise FlowprepError(f"the output {path} exists and is not a sheet; give -o another name, or add --overwrite")
     grid = _Grid(opened, video, strides, gammas, method, scale)
+    masks = _masks(video, grid, occlusion)
     zoom = whole_number("tile", tile, 32, 2048) / max(video.width, video.height)
     size = (max(1, round(video.width * zoom)), max(1, round(video.height * zoom)))
-    if size[0] * size[1] * len(grid.strides) * 2 * len(grid.gammas) > _MOST_SHEET_PIXELS:
+    if size[0] * size[1] * (len(grid.strides) * 2 * len(grid.gammas) + len(masks)) > _MOST_SHEET_PIXELS:
         raise FlowprepError("the sheet would be too large; give fewer strides or gammas, or a smaller --tile")
-    times, is_video = range(video.frames - grid.strides[0]), path.suffix.lower() == ".mp4"
-    if not is_video:
-        middle = (video.frames - grid.strides[-1] - 1) // 2
-        times = times[middle if frame is None else whole_number("frame", frame, 0, times[-1]) :][:1]
+    is_video = path.suffix.lower() == ".mp4"
+    times = _times(video.frames, grid.strides, frame, is_video)
     full_px = grid.scales(times[:: -(-len(times) // _SCALE_FRAMES)])
     sheet = Sheet(
         f"{video.key}  |  {grid.method}, {video.width}x{video.height}",
@@ -71,9 +71,13 @@ def show(
         grid.gammas,
         full_px,
         grid.derived_cells,
+        bool(masks),
     )
     pictures = chain(_frames(opened, video, times), repeat(None))
-    pages = (sheet.draw(f"Frame {t}", picture, grid.rows(t)) for t, picture in zip(times, pictures))
+    pages = (
+        sheet.draw(f"Frame {t}", picture, grid.rows(t), [_starting_at(t, stack) for stack in masks])
+        for t, picture in zip(times, pictures)
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".flowprep-", dir=path.parent) as scratch:
         staged = Path(scratch, "sheet" + path.suffix.lower())
@@ -103,9 +107,10 @@ class _Grid:
         if not flow_stacks(video.stacks):
             why = f"{video.frames} frames, too few for the store's strides" if video.dropped_strides else "no flow"
             raise NotStoredError(f"{video.key!r} has {why}")
-        self.method = method or choose_method(store.settings.requested, min(strides) if strides else None)
+        strides = sorted(set(map(checked_stride, strides or ())), key=shortest_first)
+        self.method = method or choose_method(store.settings.requested, strides[0] if strides else None)
         stored = [stack for stack in flow_stacks(video.stacks) if stack.method == self.method]
-        self.strides = sorted(set(strides or [stack.stride for stack in stored] or [1]))
+        self.strides = strides or sorted({stack.stride for stack in stored}, key=shortest_first) or [1]
         for stride in set(self.strides) - {stack.stride for stack in stored}:
             video.flow(stride, method=self.method)  # raises, with the command that computes it
         has_corrected = any(stack.gamma != 1 for stack in stored)
@@ -138,17 +143,44 @@ class _Grid:
         return self._stacks[key].derived if key in self._stacks else key.uncorrected in self._stacks
 
     def _row(self, keys: list[StackKey], t: int) -> list[np.ndarray | None]:
-        plain = self._field(keys[0].uncorrected, t)
+        plain = _starting_at(t, self._stacks.get(keys[0].uncorrected))
         row = []
         for key in keys:
-            flow = plain if key == key.uncorrected else self._field(key, t)
+            flow = plain if key == key.uncorrected else _starting_at(t, self._stacks.get(key))
             if flow is None and plain is not None:
                 flow = correct(plain, key.gamma, scale=key.scale, remove_dominant=key.remove_dominant)
             row.append(flow)
         return row
 
-    def _field(self, key: StackKey, t: int) -> np.ndarray | None:
-        return self._stacks[key][t] if t < len(self._stacks.get(key, ())) else None
+
+def _masks(video: Video, grid: _Grid, is_wanted: bool | None) -> list[OcclusionStack | None]:
+    """Each row's occlusion, where both directions are stored. Empty if the sheet has no such column."""
+    masks: list[OcclusionStack | None] = []
+    for stride in grid.strides if is_wanted is not False else ():
+        has_both_ways = all(StackKey(grid.method, each) in video.stacks for each in (stride, -stride))
+        masks.append(video.occlusion(stride, method=grid.method) if has_both_ways else None)
+    if is_wanted and not any(masks):
+        video.occlusion(grid.strides[0], method=grid.method)  # raises, with the command that computes it
+    return masks if any(masks) else []
+
+
+def _times(frames: int, strides: Sequence[int], chosen: int | None, is_video: bool) -> range:
+    """The frames to draw: all that some field starts from or, for an image, the `chosen` or middle one."""
+    firsts = [max(0, -stride) for stride in strides]
+    lasts = [frames - 1 - max(0, stride) for stride in strides]
+    if is_video:
+        return range(min(firsts), max(lasts) + 1)
+    middle = min((max(firsts) + min(lasts)) // 2, min(lasts))
+    t = middle if chosen is None else whole_number("frame", chosen, min(firsts), max(lasts))
+    return range(t, t + 1)
+
+
+def _starting_at(t: int, stack: FlowStack | OcclusionStack | None) -> np.ndarray | None:
+    """The field or mask that lies on frame `t`, if there is one."""
+    if stack is None:
+        return None
+    index = t + min(0, stack.key.stride)
+    return stack[index] if 0 <= index < len(stack) else None
 
 
 def _is_sheet_or_empty(path: Path) -> bool:

@@ -4,7 +4,7 @@ from flowprep.store.annotations import Annotations, Sample, Span
 from flowprep.store.keys import RGB_STACK, StackKey
 from flowprep.store.reader import Store, Video, open_store
 from flowprep.store.records import Failure
-from flowprep.store.stacks import FlowStack, FrameStack
+from flowprep.store.stacks import FlowStack, FrameStack, OcclusionStack
 
 __all__ = [
     "RGB_STACK",
@@ -12,6 +12,7 @@ __all__ = [
     "Failure",
     "FlowStack",
     "FrameStack",
+    "OcclusionStack",
     "Sample",
     "Span",
     "StackKey",

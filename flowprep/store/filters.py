@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flowprep.errors import NotStoredError
-from flowprep.limits import MAX_STRIDE, listed, positive_number, whole_number
+from flowprep.limits import checked_stride, listed, positive_number
 from flowprep.store.keys import FLOW, StackKey, describe_stacks
 
 
@@ -25,7 +25,7 @@ class StackFilter:
         """From options that are None, one value or several. With none of them, no flow passes."""
         values = (
             tuple(listed("methods", methods)),
-            tuple(whole_number("stride", stride, 1, MAX_STRIDE) for stride in listed("strides", strides)),
+            tuple(checked_stride(stride) for stride in listed("strides", strides)),
             tuple(positive_number("gamma", gamma) for gamma in listed("gammas", gammas)),
             tuple(positive_number("scale", each) for each in listed("scale", scale)),
         )

@@ -128,6 +128,11 @@ class StackKey(NamedTuple):
 RGB_STACK = StackKey("rgb", 0)  # the one stack of kind FRAMES
 
 
+def shortest_first(stride: int) -> tuple[int, bool]:
+    """The key that sorts strides as 1, -1, 2, -2."""
+    return abs(stride), stride < 0
+
+
 def flow_stacks(stacks: Iterable[StackKey]) -> set[StackKey]:
     return {stack for stack in stacks if stack.kind is FLOW}
 
@@ -140,16 +145,16 @@ def describe_stacks(stacks: Iterable[StackKey]) -> str:
     """Such as "tvl1 stride 1,4, gamma 1,5; RGB frames"."""
     stacks = set(stacks)
     strides: dict[StackKey, list[int]] = {}  # by the rest of the key
-    for stack in sorted(flow_stacks(stacks)):
+    for stack in sorted(flow_stacks(stacks), key=lambda stack: (stack.method, shortest_first(stack.stride), stack)):
         strides.setdefault(stack._replace(stride=1), []).append(stack.stride)
     gammas: dict[tuple[str, str], list[float]] = {}  # by the text before and after them
     for stack, its_strides in strides.items():
         scale = f", scale {stack.scale:g}" if stack.scale != DEFAULT_SCALE_PX else ""
         removed = ", dominant motion removed" if stack.remove_dominant else ""
         gammas.setdefault((f"{stack.method} stride {_listed(its_strides)}", scale + removed), []).append(stack.gamma)
-    groups = [f"{before}, gamma {_listed(values)}{after}" for (before, after), values in gammas.items()]
+    groups = [f"{before}, gamma {_listed(sorted(values))}{after}" for (before, after), values in gammas.items()]
     return "; ".join([*groups, "RGB frames"] if RGB_STACK in stacks else groups)
 
 
 def _listed(numbers: Iterable[float]) -> str:
-    return ",".join(f"{number:g}" for number in sorted(numbers))
+    return ",".join(f"{number:g}" for number in numbers)

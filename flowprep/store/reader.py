@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from flowprep.errors import NotStoredError
+from flowprep.limits import checked_stride
 from flowprep.paths import refuse_urls
 from flowprep.store.annotations import Annotations, Sample, Span, folder_annotations, load_annotations
 from flowprep.store.classes import load_classes, with_new_classes
@@ -20,10 +21,10 @@ from flowprep.store.keys import FLOW, RGB_STACK, StackKey, describe_stacks
 from flowprep.store.losses import Lost, find_losses
 from flowprep.store.receipts import RECEIPTS
 from flowprep.store.records import Failure
-from flowprep.store.resolver import resolve
+from flowprep.store.resolver import choose_method, resolve
 from flowprep.store.settings import Settings, load_settings
 from flowprep.store.shard import read_times
-from flowprep.store.stacks import FlowStack, FrameStack
+from flowprep.store.stacks import FlowStack, FrameStack, OcclusionStack
 from flowprep.units import counted_examples
 from flowprep.video.sources import Place, Source
 
@@ -214,7 +215,7 @@ class Video:
         return self._times[1]
 
     def frame_range(self, span: Span | None) -> range:
-        """The frames within `span`. Field t of a stack belongs to it if both t and t + stride do."""
+        """The frames within `span`. Field t of a stack belongs to it if both t and t + |stride| do."""
         if span is None:
             return range(self.frames)
         marks = self.timestamps if span.unit == "seconds" else self.source_frames
@@ -229,7 +230,7 @@ class Video:
         scale: float | None = None,
         remove_dominant: bool = False,
     ) -> FlowStack:
-        """A lazy (frames - stride, 2, H, W) stack.
+        """A lazy (frames - |stride|, 2, H, W) stack. At stride -s, field t goes from frame t + s back to frame t.
 
         `method` and `scale` default to the store's. Where it has several, and TV-L1 is not among the methods,
         NotStoredError lists them.
@@ -256,13 +257,29 @@ class Video:
             raise self._missing(key, ", and the stored flow is too coarse to derive it from")
         return FlowStack(self._store, plain, self._facts, key.correction)
 
+    def occlusion(self, stride: int = 1, *, method: str | None = None) -> OcclusionStack:
+        """A lazy (frames - |stride|, H, W) boolean stack: True where a pixel has no match in its field's other frame.
+
+        Mask t belongs to field t of `flow(stride)`: it lies on frame t or, at stride -s, on frame t + s. It is
+        computed from the uncorrected flow at both `stride` and -`stride`. If one is missing, NotStoredError gives the
+        command that adds it.
+        """
+        stride = checked_stride(stride)
+        method = method or choose_method(self._requested.union(self.stacks), stride)
+        keys = (StackKey(method, stride), StackKey(method, -stride))
+        missing = [key for key in keys if key not in self._version.stacks]
+        if missing and keys[0].length(self.frames):
+            both = f"--method {method} --stride {abs(stride)},{-abs(stride)} --gamma 1 --keep-dominant"
+            raise self._missing(missing[0], ", and occlusion needs uncorrected flow in both directions", both)
+        return OcclusionStack(*map(self.stack, keys))
+
     def rgb(self) -> FrameStack:
         """A lazy (frames, H, W, 3) stack, if the store was made with `--rgb`."""
         if RGB_STACK not in self.stacks:
             raise self._missing(RGB_STACK)
         return FrameStack(self._store, self._version.stacks[RGB_STACK], self._facts)
 
-    def _missing(self, key: StackKey, why: str = "") -> NotStoredError:
+    def _missing(self, key: StackKey, why: str = "", options: str = "") -> NotStoredError:
         has = f" (it has {describe_stacks(self.stacks)})" if self.stacks else ""
         command = f"flowprep extract {shlex.join([*self._version.located.given, '-o', str(self._store)])}"
-        return NotStoredError(f"{self.key!r} has no {key}{has}{why}; add it with: {command} {key.options()}")
+        return NotStoredError(f"{self.key!r} has no {key}{has}{why}; add it with: {command} {options or key.options()}")

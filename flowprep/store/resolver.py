@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from flowprep.correction import DEFAULT_SCALE_PX, Correction
 from flowprep.errors import NotStoredError
-from flowprep.store.keys import StackKey, flow_stacks, methods_of
+from flowprep.store.keys import StackKey, flow_stacks, methods_of, shortest_first
 
 DEFAULT_METHOD = "tvl1"
 
@@ -24,7 +24,8 @@ def resolve(
     """
     method = method or choose_method(stored, stride)
     if stride is None:
-        stride = min((stack.stride for stack in flow_stacks(stored) if stack.method == method), default=1)
+        strides = (stack.stride for stack in flow_stacks(stored) if stack.method == method)
+        stride = min(strides, key=shortest_first, default=1)
     key = StackKey.of(method, stride, Correction(gamma, DEFAULT_SCALE_PX if scale is None else scale, remove_dominant))
     if scale is not None:
         return key

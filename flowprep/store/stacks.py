@@ -1,5 +1,6 @@
 """Lazy stacks: only the fields or frames that are asked for are read and decompressed."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,33 +9,34 @@ from typing import Any
 import numpy as np
 
 from flowprep.correction import Correction, correct
+from flowprep.occluding import occlusion
 from flowprep.slicing import slices
 from flowprep.store.codecs import FRAME_CODEC, WHOLE, Crop, Encoded
 from flowprep.store.records import Facts, Part
 from flowprep.store.shard import read_encoded, reporting_damage
 
 _ITEMS_PER_READ = 32
+_PIXELS_PER_CHECK = 1 << 20
 
 
-class Stack:
+class LazyArray(ABC):
     """Indexes like a NumPy array, and `np.asarray` reads it all."""
 
     dtype: np.dtype
-    ndim = 4
+    shape: tuple[int, ...]
+    height: int
+    width: int
 
-    def __init__(self, store: Path, parts: list[Part], facts: Facts) -> None:
-        self._store, self._parts, self.height, self.width = store, parts, facts.height, facts.width
-        self.key, self.codec = parts[0].stack, parts[0].encoding.codec
+    @abstractmethod
+    def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
+        """The items at `indices`, cut to `crop` (rows, columns)."""
 
     def __len__(self) -> int:
-        return self._parts[-1].stop
+        return self.shape[0]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self), *self.key.kind.item_shape(self.height, self.width))
-
-    def __repr__(self) -> str:
-        return f"<{self.key}: {self.shape} {self.dtype}>"
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
@@ -52,6 +54,18 @@ class Stack:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+
+class Stack(LazyArray):
+    """A stack that is stored."""
+
+    def __init__(self, store: Path, parts: list[Part], facts: Facts) -> None:
+        self._store, self._parts, self.height, self.width = store, parts, facts.height, facts.width
+        self.key, self.codec = parts[0].stack, parts[0].encoding.codec
+        self.shape = (parts[-1].stop, *self.key.kind.item_shape(self.height, self.width))
+
+    def __repr__(self) -> str:
+        return f"<{self.key}: {self.shape} {self.dtype}>"
 
     def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
         """The items at `indices`, cut to `crop` (rows, columns), which is quicker than cutting them afterwards."""
@@ -79,7 +93,7 @@ class Stack:
 
 
 class FlowStack(Stack):
-    """(T - stride, 2, H, W) float32: (u, v) in pixels, from frame t to frame t + stride.
+    """(T - |stride|, 2, H, W) float32: (u, v) in pixels, from frame t to t + stride, or at stride -s from t + s to t.
 
     Attributes
     ----------
@@ -103,6 +117,32 @@ class FlowStack(Stack):
         early, late = (WHOLE, crop) if wanted.remove_dominant else (crop, WHOLE)  # the median is the whole field's
         flow = super().read(indices, early)
         return correct(flow, wanted.gamma, scale=wanted.scale, remove_dominant=wanted.remove_dominant)[:, :, *late]
+
+
+class OcclusionStack(LazyArray):
+    """(T - |stride|, H, W) bool: True where a pixel of the field's first frame has no match in its second.
+
+    Attributes
+    ----------
+    key : that of the uncorrected flow whose pixels it marks
+    """
+
+    dtype = np.dtype(bool)
+
+    def __init__(self, flow: FlowStack, opposite: FlowStack) -> None:
+        self._flow, self._opposite = flow, opposite
+        self.key, self.height, self.width = flow.key, flow.height, flow.width
+        self.shape = (len(flow), flow.height, flow.width)
+
+    def __repr__(self) -> str:
+        return f"<occlusion of {self.key.method} stride {self.key.stride}: {self.shape} bool>"
+
+    def read(self, indices: Sequence[int], crop: Crop = WHOLE) -> np.ndarray:
+        """The masks at `indices`, cut to `crop` (rows, columns). They are found on the whole frame."""
+        out = np.empty((len(indices), len(range(self.height)[crop[0]]), len(range(self.width)[crop[1]])), bool)
+        for part in slices(len(indices), max(1, _PIXELS_PER_CHECK // (self.height * self.width))):
+            out[part] = occlusion(self._flow.read(indices[part]), self._opposite.read(indices[part]))[:, *crop]
+        return out
 
 
 class FrameStack(Stack):
