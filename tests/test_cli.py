@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import flowprep
-from flowprep.cli.progress import ProgressBar
+from flowprep.pipeline.progress import ProgressBar
 from tests.support import panning, run_cli, write_lossless
 
 NAMES = ["cat/0.avi", "dog/0.avi", "dog/#1_(a)&b;[c]!.avi", "dog/a:b.avi", "dog/猫 é.avi", os.fsdecode(b"dog/\xff.avi")]
@@ -107,7 +107,7 @@ def test_the_estimate_comes_first_and_guards_the_disk(call, tmp_path, monkeypatc
 
 
 def test_progress_shows_videos_rate_and_time_left(monkeypatch, capsys):
-    monkeypatch.setattr("flowprep.cli.progress.time", type("Clock", (), {"monotonic": iter([0, 0, 40]).__next__}))
+    monkeypatch.setattr("flowprep.pipeline.progress.time", type("Clock", (), {"monotonic": iter([0, 0, 40]).__next__}))
     with ProgressBar() as bar:
         bar.progress(0, 10, 0, 6000)
         bar.progress(4.5, 10, 4000, 6000)

@@ -70,7 +70,7 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    from flowprep.cli.text import printable
+    from flowprep.printing import printable
 
     click.echo(f"Error: {printable(' '.join(message.splitlines()))}", err=True)
     sys.exit(status)

@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import echo_some, say, step_progress
+from flowprep.cli.text import echo_some, step_progress
+from flowprep.printing import say
 from flowprep.units import format_bytes, format_seconds
 
 

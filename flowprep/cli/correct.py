@@ -12,8 +12,8 @@ from flowprep.cli import options as shared
 @click.option("--remove-dominant", is_flag=True, help="Subtract each field's median speed.")
 def command(store: Path, gammas: list[float], scale: float | None, remove_dominant: bool) -> None:
     """Add corrected stacks from stored flow, without the videos."""
-    from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_report
+    from flowprep.pipeline.progress import ProgressBar
     from flowprep.pipeline.recorrect import add_corrections
     from flowprep.store.summary import size_on_disk
 

@@ -53,10 +53,10 @@ def command(
 
     INPUT is a video, a folder of frames, or a list of those. For example: flowprep denseflow a.avi -b=20 -s=1
     """
-    from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_report
     from flowprep.denseflow import Options, denseflow
     from flowprep.denseflow.options import Resizing
+    from flowprep.pipeline.progress import ProgressBar
 
     resizing = Resizing(new_width=width, new_height=height, new_short=short)
     options, verbose = Options(algorithm.lower(), step, bound, save_type.lower(), resizing), rest.pop("verbose")

@@ -26,8 +26,9 @@ _FORMATS = click.Choice(["denseflow", "mmaction2", "tsn", "i3d", "flo"], case_se
 @click.option("--threads", type=int, metavar="N", help="[default: one for each core]")
 def command(store: Path, **options: Any) -> None:
     """Write a store as the files that other trainers read."""
-    from flowprep.cli.text import echo_problems, printable, step_progress
+    from flowprep.cli.text import echo_problems, step_progress
     from flowprep.export import export
+    from flowprep.printing import printable
     from flowprep.store import Store
     from flowprep.units import format_seconds
 

@@ -60,12 +60,10 @@ def command(inputs: tuple[str, ...], store: str, overrides: tuple[tuple[str, Any
     INPUT is a video, a folder, .tar or .zip of videos, a folder of frames, or a .txt list of those. Run it again to
     resume or to add videos, strides, gammas, methods or frames; options that you leave out take the store's values.
     """
-    from flowprep.cli.progress import ProgressBar
     from flowprep.cli.text import echo_passed_over, echo_report
     from flowprep.pipeline.extraction import extract
 
-    with ProgressBar() as bar:
-        report = extract(inputs, store, overrides=dict(overrides), observer=bar, **options)
+    report = extract(inputs, store, overrides=dict(overrides), progress=True, **options)
     if options["dry_run"]:
         click.echo(report.describe_estimate())
         echo_passed_over(report)

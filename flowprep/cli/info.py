@@ -13,7 +13,7 @@ from flowprep.cli import options as shared
 @click.option("--failed", is_flag=True, help="List only the failed videos: key, stage and reason.")
 def command(store: Path, as_json: bool, failed: bool) -> None:
     """Show a store's settings, counts, size and failures."""
-    from flowprep.cli.text import printable
+    from flowprep.printing import printable
     from flowprep.store import Store
     from flowprep.store.summary import summarise
 

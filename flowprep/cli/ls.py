@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import echo_problems, printable
+from flowprep.cli.text import echo_problems
+from flowprep.printing import printable
 
 
 @click.command("ls")

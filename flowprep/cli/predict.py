@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import printable, say
 from flowprep.cli.training import needing_train_extra
+from flowprep.printing import printable, say
 
 
 @click.command("predict")

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import echo_some, say, step_progress
+from flowprep.cli.text import echo_some, step_progress
+from flowprep.printing import say
 from flowprep.units import counted, format_bytes
 
 if TYPE_CHECKING:

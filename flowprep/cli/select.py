@@ -2,9 +2,9 @@ from typing import Any
 
 import click
 
-from flowprep.cli.text import printable
 from flowprep.cli.train_networks import pick, selector_options, workspace
 from flowprep.cli.training import needing_train_extra
+from flowprep.printing import printable
 
 
 @click.command("select")

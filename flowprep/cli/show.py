@@ -23,8 +23,9 @@ def command(store: Path, video: str, output: str, **options: Any) -> None:
 
     VIDEO is a key such as golf/a.avi; any part of it, or the file's path, will do if only one video fits.
     """
-    from flowprep.cli.text import echo_problems, printable
+    from flowprep.cli.text import echo_problems
     from flowprep.plots.showing import show
+    from flowprep.printing import printable
     from flowprep.store import Store
     from flowprep.store.keys import describe_stacks
 

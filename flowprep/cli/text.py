@@ -1,27 +1,18 @@
 """Printing for people: progress on stderr, results on stdout."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
+from flowprep.printing import printable
 from flowprep.units import counted, counted_examples, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from flowprep.pipeline.report import Report
 
 _MOST_LINES = 20
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a file's name cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-
-
-def say(text: str) -> None:
-    click.echo(printable(text), err=True)
 
 
 def echo_problems(problems: Sequence[str]) -> None:

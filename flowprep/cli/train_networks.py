@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import printable
 from flowprep.cli.training import echo_progress, echo_result, run_options
+from flowprep.printing import printable
 
 if TYPE_CHECKING:
     from flowprep.train.workspace import Workspace

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import printable
 from flowprep.errors import FlowprepError
+from flowprep.printing import printable
 
 _TRAIN_EXTRA = ("joblib", "matplotlib", "safetensors", "sklearn", "threadpoolctl", "torch", "transformers")
 

@@ -3,8 +3,9 @@ from pathlib import Path
 import click
 
 from flowprep.cli import options as shared
-from flowprep.cli.text import echo_some, say, step_progress
+from flowprep.cli.text import echo_some, step_progress
 from flowprep.errors import DamagedStoreError, RunAbortedError
+from flowprep.printing import say
 from flowprep.units import format_bytes
 
 

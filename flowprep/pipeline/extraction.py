@@ -12,6 +12,7 @@ from flowprep.limits import positive_number, whole_number
 from flowprep.paths import refuse_urls
 from flowprep.pipeline.jobs import DEFAULT_TIMEOUT_SECONDS
 from flowprep.pipeline.plan import Policy
+from flowprep.pipeline.progress import ProgressBar
 from flowprep.pipeline.report import Report
 from flowprep.pipeline.request import Request
 from flowprep.pipeline.runner import Observer, Where
@@ -59,17 +60,19 @@ def extract(
     gpus: Sequence[int] | None = None,
     scheduler: str | None = None,
     client: Any = None,
+    progress: bool = False,
     observer: Observer | None = None,
 ) -> Report:
     """Compute what `store` lacks of the flow of `inputs`: videos, folders of them, frame folders or list files.
 
     The options are those of `flowprep extract`. One that is left out takes the store's value or, for a new store,
     its default. `overrides` is like ``{"tvl1.warps": 5}``, `size` is (width, height) and `part` is (I, N). `client` is
-    a Dask client whose workers see the videos and the store under the same paths.
+    a Dask client whose workers see the videos and the store under the same paths. `progress` shows the command's
+    messages and its bar, in a terminal or a notebook.
 
     A video that fails is listed in the report. FlowprepError means that the run could not start or go on.
     """
-    started, observer, path = time.monotonic(), observer or Observer(), Path(os.path.abspath(store))
+    started, path = time.monotonic(), Path(os.path.abspath(store))
     where, geometry = Where(device, gpus, scheduler, client), Geometry(size, short_side, fps)
     request = Request(
         strides, gammas, scale, remove_dominant, methods, preset, overrides, geometry, rgb, codec, precision, flow
@@ -91,9 +94,10 @@ def extract(
         raise FlowprepError("no input was given; name videos, folders or list files")
     if not inputs:
         read_marker(path)  # labels alone make no store
-    options = RunOptions(where, observer, positive_number("timeout", timeout), force, dry_run)
 
     with ExitStack() as resources:
+        observer = observer or (resources.enter_context(ProgressBar()) if progress else Observer())
+        options = RunOptions(where, observer, positive_number("timeout", timeout), force, dry_run)
         run = StoreRun(path, request, options, resources)
         search = Search(frame_pattern or "")
         report = _extract_found(run, find_sources(inputs, root, search), search, part, policy)
