@@ -2,10 +2,12 @@
 
 import math
 import os
+import platform
 import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 
@@ -13,6 +15,7 @@ from flowprep.devices import cgroups
 from flowprep.errors import FlowprepError
 
 OLDEST_CUPY = "14.1"  # 14.0 cannot pass a structure as large as `Level` to a kernel
+_VECTOR_INSTRUCTIONS = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX", "+sse2": "SSE2", "+neon": "NEON"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,24 @@ def count_cores() -> int:
     """Cores that this process may use, under its affinity mask and the quota of its job or container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, cgroups.cpu_quota_cores()))
+
+
+def vector_lanes() -> int:
+    """How many float32 values the CPU's kernels take at once. NEON and SSE hold 8 in two registers."""
+    return 16 if _vector_instructions() == "AVX-512" else 8
+
+
+def describe_vectors() -> str:
+    """Such as "AVX2, 8 lanes". A speed on the CPU means little without it."""
+    return f"{_vector_instructions()}, {vector_lanes()} lanes"
+
+
+@cache
+def _vector_instructions() -> str:
+    from numba.core.codegen import get_host_cpu_features
+
+    features = get_host_cpu_features().split(",")
+    return next((name for feature, name in _VECTOR_INSTRUCTIONS.items() if feature in features), platform.machine())
 
 
 def free_memory_bytes() -> int:

@@ -24,6 +24,7 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from flowprep.devices.caches import user_cache_folder
+from flowprep.devices.hardware import vector_lanes
 
 _HERE = Path(__file__).parent
 _COMPILER = (sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__, np.__version__)
@@ -62,7 +63,7 @@ class KernelCache(NullCache):
 
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
         cpu = codegen.magic_tuple()  # its architecture, model and features
-        identity = repr((str(self._source), str(signature), cpu, _COMPILER))
+        identity = repr((str(self._source), str(signature), cpu, vector_lanes(), _COMPILER))
         name = f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.kernel"
         chosen = os.environ.get("NUMBA_CACHE_DIR")
         folders = [Path(chosen)] if chosen else [self._source.parent / "__pycache__", user_cache_folder("kernels")]

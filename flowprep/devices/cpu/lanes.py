@@ -2,10 +2,13 @@
 
 Vectors support + - * / and unary minus; a scalar operand is repeated in every lane. Loads and stores take a
 C-ordered array and a flat element offset, and check no bounds.
+
+An operation's result is as wide as its operands. The functions here that make a vector give 16 lanes, which the
+matchers' layouts are built on; those in `native.py` give as many as suit the CPU.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -29,7 +32,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.count))
 
 
-_FULL, _HALF = Vector(LANES), Vector(LANES // 2)
+_FULL = Vector(LANES)
 
 
 def _ints(values: Any) -> ir.Constant:
@@ -51,9 +54,9 @@ def _llvm(name: str) -> Callable[..., Any]:
     return lambda builder, *args: _call(builder, f"llvm.{name}.v{args[0].type.count}f32", args[0].type, *args)
 
 
-def _lanewise(emit: Callable[..., Any], *operands: Any) -> tuple[Any, Any]:
+def _lanewise(emit: Callable[..., Any], *operands: Any, default: Vector = _FULL) -> tuple[Any, Any]:
     """An intrinsic's signature and code generator, for `emit` applied to operands that are all made vectors."""
-    vector = next((operand for operand in operands if isinstance(operand, Vector)), _FULL)
+    vector = next((operand for operand in operands if isinstance(operand, Vector)), default)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vectors = [
@@ -90,16 +93,26 @@ def _as_ints(builder: Any, vector: Any) -> Any:
 
 
 def _exponent(builder: Any, a: Any) -> Any:
-    biased = builder.lshr(_as_ints(builder, a), _ints([23] * LANES))
-    return builder.sitofp(builder.sub(biased, _ints([127] * LANES)), a.type)
+    lanes = a.type.count
+    biased = builder.lshr(_as_ints(builder, a), _ints([23] * lanes))
+    return builder.sitofp(builder.sub(biased, _ints([127] * lanes)), a.type)
 
 
 def _power_of_two(builder: Any, a: Any) -> Any:
-    biased = builder.add(builder.fptosi(a, ir.VectorType(_INT, LANES)), _ints([127] * LANES))
-    return builder.bitcast(builder.shl(biased, _ints([23] * LANES)), a.type)
+    lanes = a.type.count
+    biased = builder.add(builder.fptosi(a, ir.VectorType(_INT, lanes)), _ints([127] * lanes))
+    return builder.bitcast(builder.shl(biased, _ints([23] * lanes)), a.type)
 
 
-splat = _unary(lambda builder, a: a)
+def _woven(start: int, lanes: int) -> list[int]:
+    return [start + lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+
+
+def _shuffle(order: Callable[[int], Iterable[int]]) -> Any:
+    """`order(lanes)` says which of the lanes of both operands, numbered through, make up the result."""
+    return _binary(lambda builder, a, b: builder.shuffle_vector(a, b, _ints(order(a.type.count))))
+
+
 sqrt = _unary(_llvm("sqrt"))
 floor = _unary(_llvm("floor"))
 rint = _unary(_llvm("rint"))
@@ -111,8 +124,13 @@ copysign = _binary(_llvm("copysign"))
 minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 # `a` moved one lane up with the last lane of `before` in front; and one lane down, with the first of `after` behind.
-shift_up = _binary(lambda builder, before, a: builder.shuffle_vector(before, a, _ints(range(LANES - 1, 2 * LANES - 1))))
-shift_down = _binary(lambda builder, a, after: builder.shuffle_vector(a, after, _ints(range(1, LANES + 1))))
+shift_up = _shuffle(lambda lanes: range(lanes - 1, 2 * lanes - 1))
+shift_down = _shuffle(lambda lanes: range(1, lanes + 1))
+# Every second one of the lanes of `a` and `b`; and the two halves of `a` and `b` taken in turns, which undoes it.
+evens = _shuffle(lambda lanes: range(0, 2 * lanes, 2))
+odds = _shuffle(lambda lanes: range(1, 2 * lanes, 2))
+weave_low = _shuffle(lambda lanes: _woven(0, lanes))
+weave_high = _shuffle(lambda lanes: _woven(lanes // 2, lanes))
 
 
 @intrinsic
@@ -127,10 +145,15 @@ def if_less(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
     return _lanewise(lambda builder, a, b, *rest: builder.select(builder.fcmp_ordered("<", a, b), *rest), a, b, yes, no)
 
 
-@intrinsic
-def lane_numbers(_: Any) -> Any:
-    """0, 1, ... 15."""
-    return _FULL(), lambda *_: ir.Constant(ir.VectorType(ir.FloatType(), LANES), list(map(float, range(LANES))))
+def make_splat(lanes: int) -> Any:
+    """`splat(a)` is the scalar `a` in every lane."""
+    return intrinsic(lambda _, a: _lanewise(lambda builder, a: a, a, default=Vector(lanes)))
+
+
+def make_lane_numbers(lanes: int) -> Any:
+    """`lane_numbers()` is 0, 1, 2 and so on."""
+    numbers = ir.Constant(ir.VectorType(ir.FloatType(), lanes), list(map(float, range(lanes))))
+    return intrinsic(lambda _: (Vector(lanes)(), lambda *_: numbers))
 
 
 @intrinsic
@@ -138,7 +161,7 @@ def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, taken in order."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType(), ir.FloatType()(0), args[0])
+        return _call(builder, f"llvm.vector.reduce.fadd.v{vector.count}f32", ir.FloatType(), ir.FloatType()(0), args[0])
 
     return types.float32(vector), generate
 
@@ -150,7 +173,10 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, count: int) 
     return builder.bitcast(builder.gep(data, [args[1]], inbounds=True), ir.VectorType(element, count).as_pointer())
 
 
-def _loader(vector: Vector) -> Any:
+def make_load(lanes: int) -> Any:
+    """`load(array, offset)` reads float32 or uint8 elements."""
+    vector = Vector(lanes)
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         loaded = builder.load(_address(context, builder, signature, args, vector.count), align=1)
         is_float = signature.args[0].dtype == types.float32
@@ -159,21 +185,51 @@ def _loader(vector: Vector) -> Any:
     return intrinsic(lambda _, array, offset: (vector(array, types.intp), generate))
 
 
-load, load_half = _loader(_FULL), _loader(_HALF)  # 16 or 8 float32 or uint8 elements
-
-
-@intrinsic
-def load_within(_: Any, array: Any, offset: Any) -> Any:
-    """Like `load` of float32, but lanes that lie outside the array are not read, and are 0."""
+def make_load_within(lanes: int) -> Any:
+    """`load_within` is like `load` of float32, but lanes that lie outside the array are not read, and are 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source, vector = context.make_array(array)(context, builder, args[0]), context.get_value_type(_FULL)
-        first, count = (_repeat(builder, builder.trunc(each, _INT), LANES) for each in (args[1], source.nitems))
-        inside = builder.icmp_unsigned("<", builder.add(first, _ints(range(LANES))), count)  # negative is huge
+        source = context.make_array(signature.args[0])(context, builder, args[0])
+        vector = context.get_value_type(signature.return_type)
+        first, count = (_repeat(builder, builder.trunc(each, _INT), lanes) for each in (args[1], source.nitems))
+        inside = builder.icmp_unsigned("<", builder.add(first, _ints(range(lanes))), count)  # negative is huge
         address = builder.bitcast(builder.gep(source.data, [args[1]]), vector.as_pointer())
-        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", vector, address, _INT(4), inside, vector(None))
+        return _call(builder, f"llvm.masked.load.v{lanes}f32.p0", vector, address, _INT(4), inside, vector(None))
 
-    return _FULL(array, types.intp), generate
+    return intrinsic(lambda _, array, offset: (Vector(lanes)(array, types.intp), generate))
+
+
+def make_load_columns(lanes: int) -> Any:
+    """`load_columns(array, offset, pitch)` gives, as a tuple, the four float32 columns of a row for each lane."""
+    result = types.UniTuple(Vector(lanes), 4)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, offset, pitch = args
+        starts = [builder.add(offset, builder.mul(pitch, pitch.type(row))) for row in range(lanes)]
+        rows = [builder.load(_address(context, builder, signature, (array, start), 4), align=4) for start in starts]
+        blocks = [_joined(builder, rows[first::4]) for first in range(4)]
+        # Each run of four lanes is transposed by itself, which takes the cheapest shuffles.
+        for _ in range(2):
+            weaves = [
+                _ints(run + lane for run in range(0, lanes, 4) for lane in (n, lanes + n, n + 1, lanes + n + 1))
+                for n in (0, 2)
+            ]
+            blocks = [builder.shuffle_vector(blocks[i], blocks[i + 2], weave) for i in range(2) for weave in weaves]
+        return context.make_tuple(builder, result, blocks)
+
+    return intrinsic(lambda _, array, offset, pitch: (result(array, types.intp, types.intp), generate))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    """One vector of all `parts`, whose number is a power of two."""
+    while len(parts) > 1:
+        both = _ints(range(2 * parts[0].type.count))
+        parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+splat, lane_numbers = make_splat(LANES), make_lane_numbers(LANES)
+load, load_within = make_load(LANES), make_load_within(LANES)
 
 
 @intrinsic
@@ -200,7 +256,7 @@ def load_transposed(_: Any, array: Any, offset: Any) -> Any:
         first = _address(context, builder, signature, args, LANES)
         rows = [builder.load(builder.gep(first, [_INT(row)]), align=4) for row in range(LANES)]
         half = LANES // 2
-        weaves = [_ints(start + lane // 2 + lane % 2 * LANES for lane in range(LANES)) for start in (0, half)]
+        weaves = [_ints(_woven(start, LANES)) for start in (0, half)]
         for _ in range(LANES.bit_length() - 1):
             rows = [builder.shuffle_vector(rows[i], rows[i + half], weave) for i in range(half) for weave in weaves]
         return context.make_tuple(builder, result, rows)
@@ -208,23 +264,12 @@ def load_transposed(_: Any, array: Any, offset: Any) -> Any:
     return result(array, types.intp), generate
 
 
-def _shuffle(order: Any) -> Any:
-    return _binary(lambda builder, a, b: builder.shuffle_vector(a, b, _ints(order)))
-
-
-# Every second one of the 32 lanes of `a` and `b`; and the two halves of `a` and `b` taken in turns, which undoes it.
-evens, odds = (_shuffle(range(start, 2 * LANES, 2)) for start in (0, 1))
-weave_low, weave_high = (
-    _shuffle([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, LANES // 2)
-)
-
-
 @intrinsic
 def any_less(_: Any, a: Any, b: Any) -> Any:
     """Whether a < b in any lane."""
 
     def emit(builder: Any, a: Any, b: Any) -> Any:
-        bits = ir.IntType(LANES)
+        bits = ir.IntType(a.type.count)
         return builder.icmp_unsigned("!=", builder.bitcast(builder.fcmp_ordered("<", a, b), bits), bits(0))
 
     return types.boolean(a, b), _lanewise(emit, a, b)[1]
@@ -244,18 +289,16 @@ def load_one(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def gather_pairs(_: Any, array: Any, offset: Any, indices: Any) -> Any:
     """The float32 elements at `offset` plus each lane's whole number, and those right after them."""
-    result = types.UniTuple(_FULL, 2)
+    result, lanes = types.UniTuple(indices, 2), indices.count
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        whole = builder.fptosi(args[2], ir.VectorType(_INT, LANES))
+        whole = builder.fptosi(args[2], ir.VectorType(_INT, lanes))
         parts = []
-        for lane in range(LANES):
+        for lane in range(lanes):
             at = builder.add(args[1], builder.sext(builder.extract_element(whole, _INT(lane)), args[1].type))
             parts.append(builder.load(_address(context, builder, signature, (args[0], at), 2), align=4))
-        while len(parts) > 2:
-            both = _ints(range(2 * parts[0].type.count))
-            parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2])]
-        halves = [builder.shuffle_vector(*parts, _ints(range(start, 2 * LANES, 2))) for start in (0, 1)]
+        both = _joined(builder, parts)
+        halves = [builder.shuffle_vector(both, both, _ints(range(start, 2 * lanes, 2))) for start in (0, 1)]
         return context.make_tuple(builder, result, halves)
 
     return result(array, types.intp, indices), generate

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from flowprep.devices.cpu.jit import inline, jit
-from flowprep.devices.cpu.lanes import LANES, load, maximum, minimum, store
+from flowprep.devices.cpu.lanes import maximum, minimum, store
+from flowprep.devices.cpu.native import LANES, load
 
 
 @inline

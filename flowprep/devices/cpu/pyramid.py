@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 
 from flowprep.devices.cpu.jit import inline, jit
-from flowprep.devices.cpu.lanes import LANES, floor, fma, gather_pairs, load, maximum, minimum, splat, store
+from flowprep.devices.cpu.lanes import floor, fma, gather_pairs, maximum, minimum, store
+from flowprep.devices.cpu.native import LANES, load, splat
 from flowprep.devices.level import BORDER
+
+_WIDEST = 16  # narrower rows are blended without vectors, which rounds differently; every CPU must draw the same line
 
 
 @inline
@@ -19,29 +22,24 @@ def between(position: Any, size: int) -> tuple[Any, Any]:
 
 @jit
 def sample_positions(count: int, zoom: np.float32, limit: int, centred: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `count` outputs, the source pixel at or before it and the weight of the next one."""
-    index, fraction = np.empty(count, np.uint32), np.empty(count, np.float32)
+    """For each of `count` outputs, the source pixel at or before it and the weight of the next one.
+
+    Both are float32, and padded with zeros to whole vectors.
+    """
+    padded = -(-count // LANES) * LANES
+    index, fraction = np.zeros(padded, np.float32), np.zeros(padded, np.float32)
     half = np.float32(0.5 if centred else 0)
     for i in range(count):
         position = max((np.float32(i) + half) * zoom - half, np.float32(0))
         index[i] = min(int(position), limit - 1)
-        fraction[i] = position - np.float32(index[i])
+        fraction[i] = position - index[i]
     return index, fraction
 
 
 @jit
-def resample_row(
-    source: np.ndarray,
-    upper: int,
-    lower: int,
-    width: int,
-    weight: np.float32,
-    columns: tuple[np.ndarray, np.ndarray],
-    blend: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Blend the rows of the flat `source` that start at `upper` and `lower`, and sample the blend at `columns`."""
-    if width >= LANES:
+def blend_rows(source: np.ndarray, upper: int, lower: int, width: int, weight: np.float32, blend: np.ndarray) -> None:
+    """Blend the rows of the flat `source` that start at `upper` and `lower`, and repeat the last pixel."""
+    if width >= _WIDEST:
         for start in range(0, width, LANES):
             x = min(start, width - LANES)
             above = load(source, upper + x)
@@ -50,10 +48,14 @@ def resample_row(
         for x in range(width):
             blend[x] = source[upper + x] + weight * (source[lower + x] - source[upper + x])
     blend[width] = blend[width - 1]
+
+
+@inline
+def sample_row(row: np.ndarray, columns: tuple[np.ndarray, np.ndarray], x: int) -> Any:
+    """A vector of outputs from `x` on, at the `columns` that `sample_positions` gave."""
     index, fraction = columns
-    for x in range(len(index)):
-        left = blend[index[x]]
-        out[x] = left + fraction[x] * (blend[index[x] + np.uint32(1)] - left)
+    left, right = gather_pairs(row, 0, load(index, x))
+    return left + load(fraction, x) * (right - left)
 
 
 @jit
@@ -95,10 +97,10 @@ def shrink(
     for slot in slots:
         source, image = finer[slot].ravel(), images[slot]
         for y in range(height):
-            upper = (rows[y] + BORDER) * pitch + BORDER
-            resample_row(
-                source, upper, upper + pitch, fine_width, weights[y], columns, blend, image[y + BORDER, BORDER:]
-            )
+            upper = (int(rows[y]) + BORDER) * pitch + BORDER
+            blend_rows(source, upper, upper + pitch, fine_width, weights[y], blend)
+            for x in range(0, width, LANES):  # past the row's end lies what is written afterwards
+                store(image, (y + BORDER) * image.shape[1] + BORDER + x, sample_row(blend, columns, x))
         _replicate_border(image)
 
 
