@@ -21,7 +21,7 @@ def launches_for_proof(method="dis", preset=None):
     """The kernels that a new process would run."""
     device = open_device("emulated")
     prove(device, [method_spec(method, preset)])
-    return device.runtime.launched
+    return set(device.runtime.traffic.launches)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -86,7 +86,7 @@ def test_a_failure_cancels_earlier_passes(nine_gpus):
 def test_only_the_runs_own_preset_must_work_and_crude_overrides_are_no_fault():
     device = open_device("emulated", broken="median.median")
     prove(device, [method_spec("tvl1", "deep", {"scales": 1, "warps": 1, "iterations": 1})])
-    assert {"tvl1_resident.fixed_level", "tvl1_tiled.iterate"} <= device.runtime.launched
+    assert {"tvl1_resident.fixed_level", "tvl1_tiled.iterate"} <= set(device.runtime.traffic.launches)
 
 
 def test_without_a_writable_cache_every_process_checks(nine_gpus, tmp_path):

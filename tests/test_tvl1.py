@@ -99,7 +99,7 @@ def test_both_kernels_give_the_same_bits_and_agree_with_the_cpu(cuda_device, pre
 def test_launch_shape_follows_the_device(limits, kernel):
     device, frames = open_device("emulated", **limits), panning(2, 60, 150)
     flow = flow_on(device, frames, **QUICK)
-    assert kernel in device.runtime.launched
+    assert kernel in device.runtime.traffic.launches
     np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, **QUICK))
 
 

@@ -7,6 +7,8 @@ import re
 import subprocess
 import threading
 import types
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -37,9 +39,30 @@ def _on_device(function):
     return marked
 
 
+@dataclass
+class Traffic:
+    """What has passed between the host and the device. Array arithmetic, which CuPy would launch, is not counted."""
+
+    launches: Counter = field(default_factory=Counter)  # by kernel
+    waits: int = 0  # for a download, by the thread that launches
+    idle_waits: int = 0  # those of them during which the device has nothing else to do
+    uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
+
+
 class ArrayModule(types.ModuleType):
     empty = staticmethod(_on_device(_empty))
     empty_like = staticmethod(_on_device(lambda array, dtype=None: _empty(array.shape, dtype or array.dtype)))
+
+    def __init__(self, traffic):
+        super().__init__("emulated")
+        self.traffic = traffic
+
+    def asarray(self, array, *args, **kwargs):
+        on_device = np.asarray(array, *args, **kwargs).view(DeviceArray)
+        if not isinstance(array, DeviceArray):
+            self.traffic.uploaded_bytes += on_device.nbytes
+        return on_device
 
     def __getattr__(self, name):
         found = getattr(np, name)
@@ -68,18 +91,21 @@ class EmulatedRuntime:
     The kernel named `broken` does nothing, as on a faulty card.
     """
 
-    xp = ArrayModule("emulated")
-
     def __init__(self, processors=8, shared_bytes=99 << 10, memory_bytes=1 << 30, resident=None, broken=None):
         self.name = f"emulated GPU {os.environ.get('CUDA_VISIBLE_DEVICES', '')}".strip()
         self.card_id = self.name
         self.limits, self.memory_bytes, self.resident = Limits(processors, shared_bytes), memory_bytes, resident
-        self.launched, self.broken = set(), broken
+        self.broken = broken
+        self.traffic = Traffic()
+        self.xp = ArrayModule(self.traffic)
+        self._launching_thread = None
 
     def blocks_per_processor(self, kernel, block, shared_bytes):
         return min(512 // block, self.limits.shared_bytes_per_block // max(shared_bytes, 1))
 
     def launch(self, kernel, grid, block, args, shared_bytes):
+        self.traffic.launches[kernel] += 1
+        self._launching_thread = threading.current_thread()
         if kernel == self.broken:
             return
         grid = (*grid, 1, 1)[:3]
@@ -96,11 +122,19 @@ class EmulatedRuntime:
             run = getattr(compiled(file), f"run_{name}")
             run.restype = ctypes.c_bool
             assert run(shape.ctypes, pointers.ctypes, sizes.ctypes, len(values)), f"{kernel} takes other arguments"
-        self.launched.add(kernel)
 
     def download_later(self, array):
-        copy = np.array(array)
-        return lambda: copy
+        copy, traffic = np.array(array), self.traffic
+        launches_before = traffic.launches.total()
+        traffic.downloaded_bytes += copy.nbytes
+
+        def wait():
+            if threading.current_thread() is self._launching_thread:
+                traffic.waits += 1
+                traffic.idle_waits += traffic.launches.total() == launches_before
+            return copy
+
+        return wait
 
     def free_bytes(self):
         return self.memory_bytes
