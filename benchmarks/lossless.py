@@ -47,7 +47,7 @@ def write(setup: Setup, name: str, batches: list[np.ndarray]) -> None:
     with open_for_writing(path, print) as destination, ShardWriter(destination) as writer:
         video = writer.begin(Entry("clip", "", Fingerprint(), 0), batches[0].shape[:1:-1])
         for number, flow in enumerate(batches):
-            items = list(map(codec.encode, codec.pack(device, Correction(), flow, DEFAULT_PRECISION_PX)))
+            items = list(map(codec.encode, codec.pack(device, Correction(), flow, DEFAULT_PRECISION_PX)()))
             writer.append(video, StackKey("tvl1", 1), Encoding(name, DEFAULT_PRECISION_PX), number * LENGTH, items)
         writer.end(video)
     shutil.rmtree(path)

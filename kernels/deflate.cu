@@ -42,7 +42,7 @@ extern "C" __global__ void find_repeats(
         sum = plain, weighted = sum * (size - start) - ramped;
     }
     for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step), weighted += __shfl_xor_sync(~0u, weighted, step);
-    if (threadIdx.x % 32 == 0) atomicAdd(sums + 2 * blockIdx.y, sum), atomicAdd(sums + 2 * blockIdx.y + 1, weighted);
+    if (threadIdx.x % 32 == 0 && start < size) atomicAdd(sums + 2 * blockIdx.y, sum), atomicAdd(sums + 2 * blockIdx.y + 1, weighted);
 }
 
 // A token is a literal byte, or 256 * (1 + k) + length - 3. It stands for one or two symbols, each with extra bits.
@@ -171,8 +171,9 @@ extern "C" __global__ void measure(const unsigned short* tokens, const int* coun
     bits[blockIdx.y * segments + thread_number()] = sum;
 }
 
-// Turns `bits` into each segment's place in the stream. lengths: (N,) bytes. Launch: one block; an int of shared memory a thread.
-extern "C" __global__ void place(int* bits, int segments, const int* codes, int* lengths) {
+// Turns `bits` into each segment's first bit in the stream, and takes room for the stream from the heap.
+// heap_used: zeroed. places: (N,), each stream's start and length in bytes. Launch: one block; an int of shared memory a thread.
+extern "C" __global__ void place(int* bits, int segments, const int* codes, int* heap_used, int2* places) {
     int *const shares = shared_memory<int>(), *const own = bits + blockIdx.y * segments;
     const int t = threadIdx.x, each = (segments + blockDim.x - 1) / blockDim.x, end = min(segments, (t + 1) * each);
     int share = 0, at = HEADER_BITS;
@@ -181,7 +182,9 @@ extern "C" __global__ void place(int* bits, int segments, const int* codes, int*
     __syncthreads();
     for (int i = 0; i < t; ++i) at += shares[i];
     for (int i = t * each; i < end; ++i) share = own[i], own[i] = at, at += share;
-    if (t == blockDim.x - 1) lengths[blockIdx.y] = (at + (codes[blockIdx.y * SYMBOLS + END] & 15) + 7) / 8 + 4;
+    if (t < blockDim.x - 1) return;
+    const int length = (at + (codes[blockIdx.y * SYMBOLS + END] & 15) + 7) / 8 + 4;
+    places[blockIdx.y] = take_from_heap(heap_used, length);
 }
 
 // Neighbouring segments share a word, so words are merged into zeroed memory.
@@ -197,15 +200,15 @@ struct BitWriter {
     }
 };
 
-// out: (N, pitch) words, zeroed: a stream's length in bytes, then the stream. Launch: one thread per segment.
+// heap: zeroed. Launch: one thread per segment.
 extern "C" __global__ void emit(
-    const unsigned short* tokens, const int* counts, int segments, int row, const int* codes, const int* places,
-    const int* lengths, const unsigned long long* sums, const int* sizes, unsigned* out, int pitch)
+    const unsigned short* tokens, const int* counts, int segments, int row, const int* codes, const int* first_bits,
+    const int2* places, const unsigned long long* sums, const int* sizes, unsigned* heap)
 {
     const int segment = thread_number(), n = blockIdx.y;
     if (segment >= segments) return;
-    unsigned* const stream = out + (size_t)n * pitch + 1;
-    BitWriter body(stream, places[n * segments + segment]);
+    unsigned* const stream = heap + places[n].x / 4;
+    BitWriter body(stream, first_bits[n * segments + segment]);
     each_code(tokens, counts, segments, row, codes, [&](unsigned bits, int count) { body.put(bits, count); });
     if (segment < segments - 1) return;
 
@@ -214,7 +217,6 @@ extern "C" __global__ void emit(
     const unsigned adler = (sizes[n] + sums[2 * n + 1]) % 65521 << 16 | (1 + sums[2 * n]) % 65521;
     for (int shift = 24; shift >= 0; shift -= 8) body.put(adler >> shift & 255, 8);
 
-    stream[-1] = lengths[n];
     BitWriter header(stream, 0);
     header.put(0x0178, 16), header.put(1, 1), header.put(2, 2);  // zlib's header; the last block; dynamic codes
     header.put(FIRST_DISTANCE - 257, 5), header.put(SYMBOLS - FIRST_DISTANCE - 1, 5), header.put(19 - 4, 4);

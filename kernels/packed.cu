@@ -49,17 +49,18 @@ extern "C" __global__ void count_escapes(const unsigned char* planes, int height
 }
 
 // sums: the running sums of `counts` along the groups.
-// streams: (N, 2, pitch) uint8, the codes and the escapes. The pitch has room for the codes of whole groups.
+// all_codes: (N, groups * GROUP / CODES_PER_BYTE) uint8. all_escapes: (N, 3 bytes for each value) uint8.
 extern "C" __global__ void write_streams(
-    const unsigned char* planes, int height, int width, int groups, const int* sums, unsigned char* streams, int pitch)
+    const unsigned char* planes, int height, int width, int groups, const int* sums,
+    unsigned char* all_codes, unsigned char* all_escapes)
 {
     const int group = thread_number();
     if (group >= groups) return;
     const Field field(planes, height, width);
     const int* const escape_sums = sums + 2 * blockIdx.y * groups;
     const int* const huge_sums = escape_sums + groups;
-    unsigned char* const codes = streams + (size_t)blockIdx.y * 2 * pitch;
-    unsigned char* const escapes = codes + pitch;
+    unsigned char* const codes = all_codes + (size_t)blockIdx.y * groups * (GROUP / CODES_PER_BYTE);
+    unsigned char* const escapes = all_escapes + (size_t)blockIdx.y * 3 * field.values;
     int next_escape = group ? escape_sums[group - 1] : 0;
     int next_huge = escape_sums[groups - 1] + 2 * (group ? huge_sums[group - 1] : 0);
     for (int first = group * GROUP; first < (group + 1) * GROUP; first += CODES_PER_BYTE) {

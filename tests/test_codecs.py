@@ -64,7 +64,7 @@ def test_any_int16_field_of_any_size_survives_packing(device, height, width, spr
     fields = fields.astype(np.int16)
     items = np.stack([planes_of(field) for field in fields])
     if device.can_deflate:
-        items = device.download(compress_on_device(device, device.upload(items)))
+        items = compress_on_device(device, device.upload(items))()
     for field, item in zip(fields, items, strict=True):
         data = FLOW_CODECS["packed"].encode(item)
         assert np.array_equal(decode("packed", data, 1, shape), field)
@@ -123,7 +123,7 @@ def test_packed_takes_about_half_of_exacts_bytes(device, shared_data):
     totals = dict.fromkeys(LOSSLESS, 0)
     for flow in (flowprep.optical_flow(clip, 8, device="cpu") for clip in clips):
         for name, on in (("packed", device), ("exact", get_device("cpu"))):
-            items = on.download(FLOW_CODECS[name].pack(on, Correction(), on.upload(flow), 1 / 16))
+            items = FLOW_CODECS[name].pack(on, Correction(), on.upload(flow), 1 / 16)()
             totals[name] += len(FLOW_CODECS[name].encode(items[0]))
     assert totals["packed"] <= 0.53 * totals["exact"]
 

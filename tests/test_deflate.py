@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 from flowprep.correction import Correction
 from flowprep.devices import get_device
 from flowprep.store.codecs import FLOW_CODECS
-from flowprep.store.codecs.base import finished_stream
 from tests.support import cases
 
 
 def streams_of(device, images):
     sizes = device.upload(np.full(len(images), images[0].size, np.int32))
-    rows = device.deflate(device.upload(images.reshape(len(images), -1)), sizes, images.shape[-1])
-    return list(map(finished_stream, device.download(rows)))
+    return device.deflate_later(device.upload(images.reshape(len(images), -1)), sizes, images.shape[-1])()
 
 
 def assert_round_trips(device, images):
@@ -33,6 +31,16 @@ def test_any_image_round_trips(cuda_device, height, width, spread, seed):
     slanted = (np.add.outer(np.arange(height) * (seed % 7 - 3), np.arange(width)) * 37) % 251
     images = [smooth, slanted, random.integers(0, 256, shape), np.zeros(shape, int), np.full(shape, 255)]
     assert_round_trips(cuda_device, np.stack(images).astype(np.uint8))
+
+
+@given(width=st.integers(4, 8192), run=st.integers(1, 4), seed=st.integers(0, 999))
+def test_an_image_that_grows_still_has_room(cuda_device, width, run, seed):
+    """Noise, alone in its heap. Short matches with the row above cost the most bits."""
+    random = np.random.default_rng(seed)
+    image = random.integers(0, 256, (1, 3, width), np.uint8)
+    is_repeated = np.arange(width) % (run + 1) < run
+    image[0, 1:, is_repeated] = image[0, :1, is_repeated]
+    assert_round_trips(cuda_device, image)
 
 
 def test_very_uneven_frequencies_and_wide_rows(cuda_device):

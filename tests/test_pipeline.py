@@ -32,7 +32,7 @@ class MemorySink:
         self.fields, self.ended = {}, []
 
     def pack(self, device, correction, flow):
-        return correction.apply(device, flow)
+        return device.download_later(correction.apply(device, flow))
 
     def encode(self, clip, stack, start, items):
         return items.copy()
@@ -87,7 +87,7 @@ def test_bits_do_not_depend_on_batches_neighbours_or_pieces(clips, strides, batc
     jobs = [Job(source, stacks, start, stop) for source in clips for start, stop in zip(starts, [*starts[1:], None])]
     sink, outcomes = run_into_memory(jobs, device, cores)
     assert_holds(sink, clips, stacks, device)
-    assert sink.ended == [job.source.key for job in jobs]
+    assert sorted(sink.ended) == sorted(job.source.key for job in jobs)
     assert 2 * sum(outcome.pairs for outcome in outcomes) == sum(map(len, sink.fields.values()))
 
 

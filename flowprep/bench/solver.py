@@ -45,7 +45,7 @@ def solver_rate(
         (last,) = deque(stream.solve(on_device), maxlen=1)
         device.download(last.flow[:1, :1, :1])  # waits for a GPU
 
-    return measure(solve_all, len(pairs_of([len(clip) for clip in clips], strides)), repeats)
+    return measure(lambda: device.run_ahead(solve_all), len(pairs_of([len(clip) for clip in clips], strides)), repeats)
 
 
 def opencv_rates(

@@ -147,8 +147,8 @@ def _after_solving(
     def quantise() -> None:
         device.download(correction.quantise(device, flow, step)[:1, :1, :1, :1])
 
-    def pack() -> np.ndarray:
-        return device.download(codec.pack(device, correction, flow, step))
+    def pack() -> Any:
+        return codec.pack(device, correction, flow, step)()
 
     packed, rates = pack(), {"correct": measure(quantise, len(flow), repeats)}
     compress = pack if codec.compresses_on(device) else lambda: list(map(codec.encode, packed))

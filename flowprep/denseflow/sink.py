@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
@@ -40,10 +40,10 @@ class FileSink:
         self.output, self.scratch, self.options, self.markers = output, scratch, options, markers
         self.hdf5_files: dict[str, h5py.File] = {}
 
-    def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
+    def pack(self, device: Device, correction: Correction, flow: Array) -> Callable[[], np.ndarray]:
         if self.options.save_type == "jpg":
-            return grey_levels(flow, self.options.bound, device.xp)
-        return png_pixels(flow, device.xp) if self.options.save_type == "png" else flow
+            return device.download_later(grey_levels(flow, self.options.bound, device.xp))
+        return device.download_later(png_pixels(flow, device.xp) if self.options.save_type == "png" else flow)
 
     def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> np.ndarray | None:
         """Images are written here, on many threads. HDF5 has one lock, so its fields are passed on."""

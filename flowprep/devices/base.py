@@ -1,8 +1,10 @@
 """What a flow method may ask of a device."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from flowprep.errors import FlowprepError
 
 Array: TypeAlias = Any  # a C-ordered array of the device's array module: NumPy's or CuPy's
 Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 
 class NoCudaError(FlowprepError):
@@ -20,11 +23,27 @@ class CardUnusableError(NoCudaError):
     """CUDA does not start on this GPU. It may on another."""
 
 
+class Once(Generic[Result]):
+    """Calls `compute` when a thread first asks for the result, and then lets go of it, and so of its device memory."""
+
+    def __init__(self, compute: Callable[[], Result]) -> None:
+        self._compute: Callable[[], Result] | None = compute
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Result:
+        with self._lock:
+            if self._compute:
+                self._result = self._compute()
+                self._compute = None
+        return self._result
+
+
 class Device(ABC):
     kind: str  # "cpu" or "cuda"
     description: str
     xp: Any  # the array module
     batch_pixels: int  # this many pixels' worth of pairs keep the device busy
+    most_frame_sizes = 1  # how many frame sizes may each be filling a batch at once
     can_deflate = False  # whether it compresses fields itself, which spares the host's cores
 
     @abstractmethod
@@ -50,6 +69,11 @@ class Device(ABC):
     def upload(self, array: Any) -> Array:
         """`array` on this device in C order. It is not copied if it is there already."""
 
+    def uploading(self, chunks: Sequence[Any]) -> AbstractContextManager[Array]:
+        """`chunks` end to end on this device, for use inside the block only. A GPU copies them while it computes."""
+        on_device = [self.upload(chunk) for chunk in chunks]
+        return nullcontext(on_device[0] if len(chunks) == 1 else self.xp.concatenate(on_device))
+
     @abstractmethod
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
         """Start copying `array` to the host. Any thread may call the result, which waits for the copy."""
@@ -57,17 +81,27 @@ class Device(ABC):
     def download(self, array: Array) -> np.ndarray:
         return self.download_later(array)()
 
+    def run_ahead(self, work: Callable[[], Result]) -> Result:
+        """Call `work`, in which the host queues kernels without waiting to hear that they succeeded.
+
+        If one did not, downloads from then on raise an error, and `work` is called a second time.
+        """
+        return work()
+
     @abstractmethod
     def free_bytes(self) -> int:
         """Memory that new arrays can still take."""
 
-    def release_memory(self, spare_bytes: int = 0) -> None:  # noqa: B027
-        """Give cached, unused blocks back to the driver, if they come to more than `spare_bytes`."""
+    def release_memory(self) -> None:  # noqa: B027
+        """Give cached, unused blocks back to the driver. That waits for the device."""
 
-    def deflate(self, images: Array, sizes: Array, row_bytes: int) -> Array:
-        """Where `can_deflate`: one zlib stream for the first `sizes` bytes of each of (N, bytes) uint8 `images`.
+    def trim_memory(self) -> None:  # noqa: B027
+        """`release_memory`, if the cached blocks are so many that other users of the device may run short."""
 
-        Bytes are matched with the one before and, unless `row_bytes` is 0, with those a row above. Returns (N, bytes)
-        uint8. A row is its stream's length as a little-endian uint32, then the stream.
+    def deflate_later(self, images: Array, sizes: Array, row_bytes: int) -> Callable[[], list[bytes]]:
+        """Where `can_deflate`: start on a zlib stream for the first `sizes` bytes of each of (N, bytes) uint8 `images`.
+
+        Bytes are matched with the one before and, unless `row_bytes` is 0, with those a row above.
+        Any thread may call the result, which waits for the streams.
         """
         raise NotImplementedError

@@ -10,8 +10,6 @@ import numpy as np
 from flowprep.devices import Array, Device, get_device, is_on_gpu
 from flowprep.errors import FlowprepError
 
-_SPARE_BYTES = 256 << 20
-
 
 @contextmanager
 def adopt(array: Any, device_name: str) -> Iterator[tuple[Device, Array, Callable[[Array], Any]]]:
@@ -34,4 +32,4 @@ def adopt(array: Any, device_name: str) -> Iterator[tuple[Device, Array, Callabl
         device = get_device("cuda")
         yield device, cupy.from_dlpack(array), give_back
         if is_tensor:
-            device.release_memory(_SPARE_BYTES)  # PyTorch cannot use what CuPy's pool keeps
+            device.trim_memory()  # PyTorch cannot use what CuPy's pool keeps

@@ -1,5 +1,9 @@
 """Flow for frames that are already in memory."""
 
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +14,9 @@ from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STRIDE, check_flow_size, whole_number
 from flowprep.methods import MethodSpec, method_spec
 from flowprep.methods.stream import FlowStream
+from flowprep.slicing import ceil_div
+
+_COPY_THREADS = 4  # one alone fills new host memory more slowly than a GPU solves
 
 
 def optical_flow(
@@ -49,8 +56,33 @@ def optical_flow(
 def solve_frames(device: Device, method: MethodSpec, frames: Array, stride: int) -> Array:
     """`optical_flow` on a given device, for checked input."""
     count, height, width = frames.shape[:3]
-    stays = is_on_gpu(frames) or device.kind == "cpu"
-    result = (device.xp if stays else np).empty((count - abs(stride), 2, height, width), np.float32)
-    for _, (span,), flow in FlowStream(device, [method], [stride], most_pairs=count).solve([[frames]]):
-        result[span.start : span.stop] = flow if stays else device.download(flow)
+    shape = (count - abs(stride), 2, height, width)
+    if device.kind == "cpu" or is_on_gpu(frames):
+        result, solve = device.xp.empty(shape, np.float32), _solve_in_place
+    else:
+        result, solve = np.empty(shape, np.float32), _solve_to_host
+    device.run_ahead(partial(solve, device, method, frames, stride, result))
     return result
+
+
+def _solve_in_place(device: Device, method: MethodSpec, frames: Array, stride: int, result: Array) -> None:
+    for _, (span,), flow in FlowStream(device, [method], [stride], most_pairs=len(frames)).solve([[frames]]):
+        result[span.start : span.stop] = flow
+
+
+def _solve_to_host(device: Device, method: MethodSpec, frames: Array, stride: int, result: Array) -> None:
+    """Threads copy the earlier batches while the GPU solves the next. Together they hold one full batch's memory."""
+    pairs_each = ceil_div(device.batch_pixels, _COPY_THREADS * frames.shape[1] * frames.shape[2])
+    stream = FlowStream(device, [method], [stride], most_pairs=min(len(frames), pairs_each))
+
+    def copy(on_host: Callable[[], np.ndarray], rows: slice) -> None:
+        result[rows] = on_host()
+
+    copies: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(_COPY_THREADS) as pool:
+        for _, (span,), flow in stream.solve([[frames]]):
+            copies.append(pool.submit(copy, device.download_later(flow), slice(span.start, span.stop)))
+            if len(copies) > _COPY_THREADS:
+                copies.popleft().result()
+        for each in copies:
+            each.result()

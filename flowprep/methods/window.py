@@ -1,21 +1,29 @@
 """A sliding window of prepared frames, with batches sized to the device's free memory."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from flowprep.devices import Array, Device
+from flowprep.devices import Array, Device, is_out_of_memory
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo, Workspace
 
+Result = TypeVar("Result")
+
 MOST_BATCH_PAIRS = 4096
 _MEMORY_SHARE = 0.6  # of the device's free memory, to plan for
-_CONSUMER_BYTES_PER_PIXEL = 20  # the previous batch, and what its consumer makes of it, such as its quantised form
+# The previous batch, and what its consumer makes of it. A GPU compresses it, with room for the worst case.
+_CONSUMER_BYTES_PER_PIXEL = {"cpu": 20, "cuda": 70}
 
 
 class FramesTooLargeError(FlowprepError, MemoryError):
     """The device cannot hold a window of frames of this size."""
+
+
+class OutOfMemoryError(FlowprepError, MemoryError):
+    """Not even one pair fits the device."""
 
 
 class Window:
@@ -29,6 +37,7 @@ class Window:
     Attributes
     ----------
     batch_frames : frames to push between solves; all pairs that end in them stay solvable
+    held_bytes : the device memory that its slots take
     """
 
     def __init__(
@@ -43,7 +52,7 @@ class Window:
         longest = max(map(abs, strides))
         needs = [method.cls.memory_bytes(method.params, height, width) for method in methods]
         slot_bytes = sum(slot for slot, _ in needs)
-        pair_bytes = max(pair for _, pair in needs) + _CONSUMER_BYTES_PER_PIXEL * height * width
+        pair_bytes = max(pair for _, pair in needs) + _CONSUMER_BYTES_PER_PIXEL[device.kind] * height * width
         free_bytes = device.free_bytes()
         least_bytes = (longest + 2) * slot_bytes + pair_bytes
         if least_bytes > free_bytes:
@@ -57,6 +66,7 @@ class Window:
         self.batch_frames = max(1, batch_pairs // len(strides))
         self.workspace = Workspace(device, height, width, longest + self.batch_frames, tuple(strides), batch_pairs)
         self.methods = {method.name: method.cls(method.params, self.workspace) for method in methods}
+        self.held_bytes = self.workspace.slots * slot_bytes
         self.pushed = 0
 
     def push(self, frames: Mapping[str, Array]) -> None:
@@ -79,3 +89,39 @@ class Window:
         items = (-(-workspace.width * workspace.height // 4), len(flow))
         workspace.device.run("correction.limit", flow, workspace.width, workspace.height, items=items)
         return flow
+
+    def in_parts(self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:
+        """Call `work` on consecutive parts of `count` items. If the device runs out of memory, batches are halved."""
+        workspace, done = self.workspace, 0
+        while done < count:
+            part = slice(done, min(count, done + workspace.batch_pairs))
+            try:
+                result = work(part)
+            except Exception as error:
+                workspace.batch_pairs = _halved(workspace.batch_pairs, error, OutOfMemoryError)
+            else:
+                yield result
+                done = part.stop
+                continue
+            workspace.device.release_memory()  # only now, since the error held on to the attempt's arrays
+
+
+def open_window(
+    device: Device, methods: Sequence[MethodSpec], height: int, width: int, strides: Collection[int], most_pairs: int
+) -> Window:
+    """A Window, with half the batch each time that the device runs out of memory."""
+    while True:
+        try:
+            return Window(device, methods, height, width, strides, most_pairs)
+        except Exception as error:
+            most_pairs = _halved(most_pairs, error, FramesTooLargeError)
+        device.release_memory()
+
+
+def _halved(pairs: int, error: Exception, giving_up: type[FlowprepError]) -> int:
+    """The batch to try after `error`, which is raised again unless a smaller batch may help."""
+    if isinstance(error, FlowprepError) or not is_out_of_memory(error):
+        raise error
+    if pairs == 1:
+        raise giving_up(f"the device has no memory for even one pair: {error}") from None
+    return pairs // 2

@@ -1,6 +1,5 @@
 """One task's work: decoded frames go through the flow stream, and its batches to the sink."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -9,7 +8,8 @@ import numpy as np
 
 from flowprep.correction import Correction
 from flowprep.devices import Device
-from flowprep.methods.stream import SPARE_DEVICE_BYTES, Batch, FlowStream, Wanted
+from flowprep.methods.batches import Batch, Wanted
+from flowprep.methods.stream import FlowStream
 from flowprep.methods.window import FramesTooLargeError
 from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe, Sink
 from flowprep.pipeline.output import Output
@@ -20,7 +20,8 @@ from flowprep.video.geometry import View
 
 OnProgress = Callable[[int, int], None]  # given the jobs ended and the pairs solved so far
 
-_BUFFER_BYTES = {"cpu": (16 << 20, 16 << 20), "cuda": (96 << 20, 192 << 20)}  # decoded frames, packed fields
+_DECODED_BYTES = {"cpu": 16 << 20, "cuda": 96 << 20}  # of frames that may wait for the stream
+_FEWEST_OUTPUT_PIXELS = 4 << 20
 
 
 def run_jobs(
@@ -36,22 +37,31 @@ def run_jobs(
 
     A video that is too large for the device fails. If the jobs `may_move` to another, FramesTooLargeError is raised.
     """
-    input_bytes, output_bytes = _BUFFER_BYTES[device.kind]
-    device.release_memory(SPARE_DEVICE_BYTES)  # the last task's frames may have had another size
-    with open_sink() as sink:
-        output = Output(sink, cores, output_bytes)
-        try:
-            engine = _Engine(jobs, recipe, device, sink, output, on_progress)
-            engine.may_move = may_move
-            with closing(Prefetcher(jobs, recipe, engine.views, cores, input_bytes)) as clips:
-                for clip, chunks in clips:
-                    engine.consume(clip, chunks)
-            engine.flush()
-        except BaseException as error:
-            output.close(error)
-            raise
-        output.close()
-    return engine.outcomes
+
+    def run() -> list[Outcome]:
+        with open_sink() as sink:
+            output = Output(sink, cores, _output_pixels(jobs, device))
+            try:
+                engine = _Engine(jobs, recipe, device, sink, output, on_progress)
+                engine.may_move = may_move
+                with closing(Prefetcher(jobs, recipe, engine.views, cores, _DECODED_BYTES[device.kind])) as clips:
+                    for clip, chunks in clips:
+                        engine.consume(clip, chunks)
+                engine.flush()
+            except BaseException as error:
+                output.close(error)
+                raise
+            output.close()
+        return engine.outcomes
+
+    return device.run_ahead(run)
+
+
+def _output_pixels(jobs: Sequence[Job], device: Device) -> int:
+    """Room for more than one batch's output, so that a GPU is given the next batch before it has finished this one."""
+    stacks = {stack for each in {job.stacks for job in jobs} for stack in each}
+    outputs_per_batch = len({stack.correction for stack in flow_stacks(stacks)}) + (RGB_STACK in stacks)
+    return max(_FEWEST_OUTPUT_PIXELS, int(1.25 * outputs_per_batch * device.batch_pixels))
 
 
 class _Engine:
@@ -67,7 +77,7 @@ class _Engine:
         self.stream = FlowStream(device, methods, sorted({stack.stride for stack in self.flow_stacks}))
         self.rgb_view = View(True, recipe.frames_resize)
         self.views = sorted({method.view for method in methods} | ({self.rgb_view} if RGB_STACK in stacks else set()))
-        self.ending: deque[Wanted] = deque()  # clips that are decoded to their end, and wait for the stream
+        self.ending: list[Wanted] = []  # clips that are decoded to their end, and wait for the stream
         self.outcomes: list[Outcome] = []
         self.pairs = 0
 
@@ -95,37 +105,38 @@ class _Engine:
         self._end_finished_clips()
 
     def _end_finished_clips(self) -> None:
-        while self.ending and not self.stream.is_waiting(self.ending[0]):
-            clip = self.ending.popleft().clip
+        waiting = self.stream.waiting()
+        for clip in (wanted.clip for wanted in self.ending if wanted not in waiting):
             self.outcomes.append(Outcome.of(clip))
             self.output.then(partial(self.sink.end, clip))
+        self.ending = [wanted for wanted in self.ending if wanted in waiting]
         self.on_progress(len(self.outcomes), self.pairs)
 
     def _emit_frames(self, clip: Clip, position: int, frames: np.ndarray) -> None:
         count = len(frames) if clip.job.stop is None else min(len(frames), clip.job.stop - position)
         self.output.wait_for_room()
-        self.output.put(clip, RGB_STACK, position, lambda: frames, range(max(0, count)), frames[0].nbytes)
+        self.output.put(clip, RGB_STACK, position, lambda: frames, range(max(0, count)), frames[0, ..., 0].size)
 
     def _emit_flow(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
             for correction in sorted({stack.correction for stack in self.flow_stacks if stack.method == batch.method}):
-                self.stream.run_in_parts(len(batch.flow), partial(self._pack, batch, correction))
+                self.stream.run_in_parts(batch, partial(self._pack, correction))
             for span in batch.spans:
                 span.wanted.clip.pairs += span.length
             self.pairs += len(batch.flow)
             self.on_progress(len(self.outcomes), self.pairs)
 
-    def _pack(self, batch: Batch, correction: Correction, rows: slice) -> None:
-        """Pack `rows` of the batch on the device, and queue those that their clips want with this correction."""
-        method, spans, flow = batch.part(rows)
+    def _pack(self, correction: Correction, batch: Batch) -> None:
+        """Pack the batch on the device, and queue the fields that their clips want with this correction."""
+        method, spans, flow = batch
         self.output.wait_for_room()
-        packed = self.sink.pack(self.device, correction, flow)
-        on_host, row = self.device.download_later(packed), 0
+        items = self.sink.pack(self.device, correction, flow)
+        row, pixels = 0, flow.shape[2] * flow.shape[3]
         for span in spans:
             clip, stack = span.wanted.clip, StackKey.of(method, span.stride, correction)
             if stack in clip.job.stacks:
                 span_rows = range(row, row + span.length)
-                self.output.put(clip, stack, span.start, on_host, span_rows, packed.nbytes // len(flow))
+                self.output.put(clip, stack, span.start, items, span_rows, pixels)
             row += span.length
 
 

@@ -136,7 +136,7 @@ def _error_px(flow: np.ndarray, clip: LayeredClip, stride: int) -> float:
 
 
 def _survives(codec: FlowCodec, device: Device, flow: Array) -> bool:
-    packed = device.download(codec.pack(device, Correction(), flow, _STEP_PX))
+    packed = codec.pack(device, Correction(), flow, _STEP_PX)()
     decoded = np.empty(flow.shape[1:], np.float32)
     try:
         codec.decode(codec.encode(packed[0]), _STEP_PX, _HEIGHT, _WIDTH, WHOLE, decoded)

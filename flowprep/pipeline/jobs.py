@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.methods import MethodSpec
@@ -55,10 +53,10 @@ class Clip:
 class Sink(Protocol):
     """Receives one task's fields. The shard writer is one, and denseflow's files are another."""
 
-    def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
-        """On the device: turn (N, 2, H, W) float32 flow into the N items that go to the host."""
+    def pack(self, device: Device, correction: Correction, flow: Array) -> Callable[[], Any]:
+        """Start turning (N, 2, H, W) float32 flow on the device into N items. Calling the result waits for them."""
 
-    def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> Any:
+    def encode(self, clip: Clip, stack: StackKey, start: int, items: Any) -> Any:
         """On any of several threads: compress consecutive packed items, or (N, H, W, 3) frames.
 
         `items` is recycled memory: keep no view of it.
@@ -68,7 +66,7 @@ class Sink(Protocol):
         """On one thread, with each stack's results of `encode` in order. Several clips may be open at once."""
 
     def end(self, clip: Clip) -> None:
-        """On the same thread, after the clip's last `write`. If it has a failure, its fields must not count."""
+        """On the same thread, after the clip's last `write`, in any order. A failed clip's fields must not count."""
 
 
 OpenSink = Callable[[], AbstractContextManager[Sink]]  # leaving it without an error makes the results last

@@ -1,9 +1,8 @@
 """The sink that writes a store's shards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-import numpy as np
+from typing import Any
 
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
@@ -45,12 +44,12 @@ class ShardSink:
         self.writer, self.settings = writer, settings
         self._open: dict[int, OpenEntry] = {}
 
-    def pack(self, device: Device, correction: Correction, flow: Array) -> Array:
+    def pack(self, device: Device, correction: Correction, flow: Array) -> Callable[[], Any]:
         _, _, height, width = flow.shape
         step = step_px(self.settings.precision, correction, width, height)
         return FLOW_CODECS[self.settings.codec].pack(device, correction, flow, step)
 
-    def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> list[bytes]:
+    def encode(self, clip: Clip, stack: StackKey, start: int, items: Any) -> list[bytes]:
         return list(map(stack.kind.codec(self.settings.codec).encode, items))
 
     def write(self, clip: Clip, stack: StackKey, start: int, encoded: list[bytes]) -> None:

@@ -38,7 +38,8 @@ def recode(
         flow, encoded = source[batch], []
         for stack, encoding in targets.items():
             codec, correction = FLOW_CODECS[encoding.codec], Correction() if stack == source.key else stack.correction
-            encoded.append([codec.encode(item) for item in codec.pack(device, correction, flow, encoding.step_px)])
+            items = codec.pack(device, correction, flow, encoding.step_px)()
+            encoded.append(list(map(codec.encode, items)))
         return encoded
 
     batches = slices(len(source), max(1, _BATCH_PIXELS // (source.width * source.height)))

@@ -8,6 +8,7 @@ import subprocess
 import threading
 import types
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -122,6 +123,16 @@ class EmulatedRuntime:
             run = getattr(compiled(file), f"run_{name}")
             run.restype = ctypes.c_bool
             assert run(shape.ctypes, pointers.ctypes, sizes.ctypes, len(values)), f"{kernel} takes other arguments"
+
+    @contextmanager
+    def uploading(self, chunks):
+        on_device = self.xp.asarray(np.concatenate(chunks).view(np.ndarray), order="C")
+        yield on_device
+        on_device.fill(0xFF)  # its memory goes to the next upload
+
+    def download_finished(self, array):
+        self.traffic.downloaded_bytes += array.nbytes
+        return np.array(array)
 
     def download_later(self, array):
         copy, traffic = np.array(array), self.traffic

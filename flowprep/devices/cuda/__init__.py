@@ -1,16 +1,21 @@
 """The CUDA device: it launches the kernels in `kernels/` through a runtime."""
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from flowprep.devices.base import Array, Device, Part
+from flowprep.devices import is_on_gpu
+from flowprep.devices.base import Array, Device, Once, Part, Result
 from flowprep.devices.cuda import runtime as runtimes
 from flowprep.devices.cuda.deflate import deflate
 from flowprep.devices.cuda.tvl1 import LevelSolver
+
+_SPARE_SHARE = 0.25  # of the GPU's unused memory, which this process may keep for its next arrays
 
 
 def open_cuda() -> "CudaDevice":
@@ -23,14 +28,24 @@ def _device_of(runtime: runtimes.Runtime) -> "CudaDevice":
     return CudaDevice(runtime)
 
 
+class _StalledError(Exception):
+    """The resident kernel has given up waiting, so what was computed from its flow is void."""
+
+
+class _ThreadState(threading.local):
+    is_running_ahead = False
+
+
 class CudaDevice(Device):
     kind = "cuda"
+    most_frame_sizes = 16
     can_deflate = True
 
     def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:
         self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
         self.batch_pixels = runtime.limits.processors * 400_000
         self.levels = LevelSolver(runtime, use_resident)
+        self._thread = _ThreadState()
 
     def run(
         self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
@@ -49,29 +64,75 @@ class CudaDevice(Device):
     def in_parallel(self, work: Callable[[Part], None], parts: Sequence[Part]) -> None:
         for part in parts:
             work(part)
-        if self.levels.has_stalled():
-            warnings.warn(
-                "the GPU did not run a pair's blocks together, as under MPS limits; using the slower tiled kernel",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        if not self._thread.is_running_ahead and self.levels.has_stalled():
+            _warn_of_stalling()
             for part in parts:
                 work(part)
+
+    def run_ahead(self, work: Callable[[], Result]) -> Result:
+        if self._thread.is_running_ahead:
+            return work()
+        self._thread.is_running_ahead = True
+        try:
+            with suppress(_StalledError):
+                result = work()
+        finally:
+            self._thread.is_running_ahead = False
+        if self.levels.has_stalled():
+            _warn_of_stalling()
+            return work()
+        return result
 
     def upload(self, array: Any) -> Array:
         return self.xp.asarray(array, order="C")
 
+    def uploading(self, chunks: Sequence[Any]) -> AbstractContextManager[Array]:
+        return super().uploading(chunks) if is_on_gpu(chunks[0]) else self.runtime.uploading(chunks)
+
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        return self.runtime.download_later(array)
+        flag = self.levels.stall_flag() if self._thread.is_running_ahead else None
+        if flag is None:
+            return self.runtime.download_later(array)
+        stalled, on_host = self.runtime.download_later(flag), self.runtime.download_later(array)
+
+        def checked() -> np.ndarray:
+            if stalled()[0]:
+                raise _StalledError
+            return on_host()
+
+        return checked
+
+    def download_pieces_later(self, heap: Array, places: Array) -> Callable[[], list[bytes]]:
+        """As `download_later`, for pieces of the uint8 `heap` whose (N, 2) starts and lengths only the device knows.
+
+        The thread that asks for them first copies the part of the heap that is in use.
+        """
+        places_on_host = self.download_later(places)
+
+        def download() -> list[bytes]:
+            starts, lengths = places_on_host().T
+            stops = starts + lengths
+            used = self.runtime.download_finished(heap[: int(stops.max())])
+            return [used[start:stop].tobytes() for start, stop in zip(starts.tolist(), stops.tolist())]
+
+        return Once(download)
 
     def free_bytes(self) -> int:
         return self.runtime.free_bytes()
 
-    def release_memory(self, spare_bytes: int = 0) -> None:
-        self.runtime.release_memory(spare_bytes)
+    def release_memory(self) -> None:
+        self.runtime.release_memory(spare_bytes=0)
 
-    def deflate(self, images: Array, sizes: Array, row_bytes: int) -> Array:
-        return deflate(self, images, sizes, row_bytes)
+    def trim_memory(self) -> None:
+        self.runtime.release_memory(spare_bytes=int(_SPARE_SHARE * self.free_bytes()))
+
+    def deflate_later(self, images: Array, sizes: Array, row_bytes: int) -> Callable[[], list[bytes]]:
+        return self.download_pieces_later(*deflate(self, images, sizes, row_bytes))
+
+
+def _warn_of_stalling() -> None:
+    message = "the GPU did not run a pair's blocks together, as under MPS limits; using the slower tiled kernel"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _argument(kernel: str, arg: Any) -> Any:

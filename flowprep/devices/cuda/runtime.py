@@ -1,7 +1,10 @@
 """The seam between the CUDA device and CuPy. Tests put the CPU emulator in its place."""
 
+import math
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -32,7 +35,9 @@ class Runtime(Protocol):
         self, kernel: str, grid: tuple[int, ...], block: int, args: Sequence[Any], shared_bytes: int
     ) -> None: ...
     def blocks_per_processor(self, kernel: str, block: int, shared_bytes: int) -> int: ...
+    def uploading(self, chunks: Sequence[np.ndarray]) -> AbstractContextManager[Array]: ...
     def download_later(self, array: Array) -> Callable[[], np.ndarray]: ...
+    def download_finished(self, array: Array) -> np.ndarray: ...
     def free_bytes(self) -> int: ...
     def release_memory(self, spare_bytes: int) -> None: ...
 
@@ -93,7 +98,12 @@ class CupyRuntime:
             raise RuntimeError("the kernels need NVRTC 12.3 or later")
         self._modules: dict[str, Any] = {}
         self._functions: dict[str, Any] = {}
-        self._copies = cupy.cuda.Stream(non_blocking=True)
+        # Copies have streams of their own, so that they run beside the kernels, and do not queue behind each other.
+        self._uploads, self._downloads, self._finished_downloads = (
+            cupy.cuda.Stream(non_blocking=True) for _ in range(3)
+        )
+        self._uploaded: list[tuple[Any, Array]] = []  # each with the event after which no kernel reads it
+        self._uploaded_lock = threading.Lock()
         self._function("correction.limit")  # a missing compiler shows now, not in the middle of a run
 
     def _function(self, kernel: str) -> Any:
@@ -114,13 +124,42 @@ class CupyRuntime:
         occupancy = self.xp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return occupancy(self._function(kernel).kernel.ptr, block, shared_bytes)
 
+    @contextmanager
+    def uploading(self, chunks: Sequence[np.ndarray]) -> Iterator[Array]:
+        kernels = self.xp.cuda.get_current_stream()
+        joined = self._pinned((sum(map(len, chunks)), *chunks[0].shape[1:]), chunks[0].dtype)
+        np.concatenate(chunks, out=joined)
+        with self._uploads:
+            on_device = self.xp.asarray(joined)
+        kernels.wait_event(self._uploads.record())
+        try:
+            yield on_device
+        finally:
+            # The pool would give a freed array to the next upload at once, while the kernels may still read it.
+            with self._uploaded_lock:
+                self._uploaded = [(read, array) for read, array in self._uploaded if not read.done]
+                self._uploaded.append((kernels.record(), on_device))
+
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        cuda, array = self.xp.cuda, self.xp.ascontiguousarray(array)
-        host = np.frombuffer(cuda.alloc_pinned_memory(array.nbytes or 1), array.dtype, array.size).reshape(array.shape)
-        self._copies.wait_event(cuda.get_current_stream().record())
-        array.data.copy_to_host_async(host.ctypes.data, array.nbytes, self._copies)
+        array = self.xp.ascontiguousarray(array)
+        self._downloads.wait_event(self.xp.cuda.get_current_stream().record())
+        return self._start_download(array, self._downloads)
+
+    def download_finished(self, array: Array) -> np.ndarray:
+        """On any thread: copy a C-ordered array that no kernel is writing, however many kernels are queued."""
+        with array.device:
+            return self._start_download(array, self._finished_downloads)()
+
+    def _start_download(self, array: Array, stream: Any) -> "_Download":
+        host = self._pinned(array.shape, array.dtype)
+        array.data.copy_to_host_async(host.ctypes.data, array.nbytes, stream)
         # A blocking event, because waiting on any other would spin on a core that decoding needs.
-        return _Download(self._copies.record(cuda.Event(block=True, disable_timing=True)), array, host)
+        return _Download(stream.record(self.xp.cuda.Event(block=True, disable_timing=True)), array, host)
+
+    def _pinned(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        count = math.prod(shape)
+        memory = self.xp.cuda.alloc_pinned_memory(count * dtype.itemsize or 1)
+        return np.frombuffer(memory, dtype, count).reshape(shape)
 
     def free_bytes(self) -> int:
         pool = self.xp.get_default_memory_pool()

@@ -73,6 +73,10 @@ class LevelSolver:
         for part in slices(len(pairs), max(1, _TILED_SCRATCH_BYTES // (60 * level.width * level.height))):
             self._solve_tiled(level, images, pairs[part], coarse[part], flow[part])
 
+    def stall_flag(self) -> Array | None:
+        """(1,) int32, set once one of this thread's resident launches has given up waiting. None before the first."""
+        return getattr(self._local, "flag", None)
+
     def has_stalled(self) -> bool:
         """Wait for this thread's resident launches. If one gave up waiting, use the tiled kernel from now on."""
         flag = self._local.__dict__.pop("flag", None)

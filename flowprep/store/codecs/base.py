@@ -1,7 +1,8 @@
 """What a codec must be able to do, and the helpers that several share."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 from isal import isal_zlib
@@ -23,7 +24,7 @@ class Codec(ABC):
     is_hdf5_chunk: ClassVar[bool] = False  # HDF5's own filters can decode an item
 
     @abstractmethod
-    def encode(self, item: np.ndarray) -> bytes: ...
+    def encode(self, item: Any) -> bytes: ...
 
     @abstractmethod
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
@@ -41,21 +42,15 @@ class Codec(ABC):
 class FlowCodec(Codec):
     """`encode` takes one item of `pack`, and `decode` gives (2, rows, columns) float32 in pixels."""
 
-    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Array:
-        """The device's share of encoding (N, 2, H, W) float32 flow.
+    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Callable[[], Any]:
+        """Start the device's share of encoding (N, 2, H, W) float32 flow. Calling the result waits for N items.
 
-        An item is a field's (2, 2, H, W) low and high bytes or, where the device compresses, one row of bytes.
+        An item is a field's (2, 2, H, W) low and high bytes or, where the device compresses, the encoded field.
         """
-        return correction.quantise(device, flow, step_px)
+        return device.download_later(correction.quantise(device, flow, step_px))
 
     def compresses_on(self, device: Device) -> bool:
         return False
-
-
-def finished_stream(row: np.ndarray) -> bytes:
-    """The zlib stream in a row of `Device.deflate`."""
-    length = int.from_bytes(row[:4].data, "little")
-    return row[4 : 4 + length].tobytes()
 
 
 def inflate(data: Encoded) -> bytes:

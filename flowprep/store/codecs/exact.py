@@ -1,6 +1,8 @@
 """The `exact` codec: int16 through HDF5's own shuffle and deflate filters, so that any HDF5 reader can decode it."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import deflate
 import numpy as np
@@ -9,7 +11,7 @@ from isal import isal_zlib
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
-from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, finished_stream, inflate
+from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, inflate
 
 
 class Exact(FlowCodec):
@@ -20,16 +22,15 @@ class Exact(FlowCodec):
     def compresses_on(self, device: Device) -> bool:
         return device.can_deflate
 
-    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Array:
-        planes = super().pack(device, correction, flow, step_px)
+    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Callable[[], Any]:
         if not self.compresses_on(device):
-            return planes
-        images = planes.reshape(len(planes), -1)
+            return super().pack(device, correction, flow, step_px)
+        images = correction.quantise(device, flow, step_px).reshape(len(flow), -1)
         sizes = device.xp.full(len(images), images.shape[1], np.int32)
-        return device.deflate(images, sizes, row_bytes=planes.shape[-1])
+        return device.deflate_later(images, sizes, row_bytes=flow.shape[-1])
 
-    def encode(self, item: np.ndarray) -> bytes:
-        return finished_stream(item) if item.ndim == 1 else isal_zlib.compress(item.data, 1)
+    def encode(self, item: np.ndarray | bytes) -> bytes:
+        return item if isinstance(item, bytes) else isal_zlib.compress(item.data, 1)
 
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         try:

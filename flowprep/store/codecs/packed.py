@@ -1,15 +1,20 @@
 """The `packed` codec: the same int16 values as `exact` in half the bytes. docs/format.md has the layout."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from isal import isal_zlib
 
 from flowprep.correction import Correction
 from flowprep.devices import Array, Device
+from flowprep.devices.base import Once
 from flowprep.errors import DamagedStoreError
 from flowprep.slicing import ceil_div
-from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, finished_stream, inflate
+from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, inflate
 
 _CODES_PER_BYTE = 4
+_MOST_ESCAPE_BYTES = 3  # for one value
 _GROUP = 32  # values a GPU thread, as in the kernels
 _WINDOW_BITS = 9  # the smallest: far matches are chance, and cost more than they save
 
@@ -21,18 +26,18 @@ class Packed(FlowCodec):
     def compresses_on(self, device: Device) -> bool:
         return device.can_deflate
 
-    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Array:
-        planes = super().pack(device, correction, flow, step_px)
-        return compress_on_device(device, planes) if self.compresses_on(device) else planes
+    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Callable[[], Any]:
+        if not self.compresses_on(device):
+            return super().pack(device, correction, flow, step_px)
+        return compress_on_device(device, correction.quantise(device, flow, step_px))
 
-    def encode(self, item: np.ndarray) -> bytes:
-        if item.ndim == 1:
-            codes, escapes = map(finished_stream, item.reshape(2, -1))
-        else:
-            from flowprep.devices.cpu.packed import split
+    def encode(self, item: np.ndarray | bytes) -> bytes:
+        if isinstance(item, bytes):
+            return item
+        from flowprep.devices.cpu.packed import split
 
-            codes, escapes = (isal_zlib.compress(stream.data, 1, _WINDOW_BITS) for stream in split(item))
-        return len(codes).to_bytes(4, "little") + codes + escapes
+        codes, escapes = (isal_zlib.compress(stream.data, 1, _WINDOW_BITS) for stream in split(item))
+        return _joined(codes, escapes)
 
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         from flowprep.devices.cpu.packed import join
@@ -55,20 +60,27 @@ class Packed(FlowCodec):
         return min(0.23 * detail**0.32, 2.5)
 
 
-def compress_on_device(device: Device, planes: Array) -> Array:
-    """(N, 2, 2, H, W) low and high bytes as (N, bytes): a row's halves hold its deflated codes and escapes."""
+def compress_on_device(device: Device, planes: Array) -> Callable[[], list[bytes]]:
+    """Start encoding (N, 2, 2, H, W) low and high bytes. The result waits for the encoded fields."""
     xp, (count, _, _, height, width) = device.xp, planes.shape
-    groups = ceil_div(2 * height * width, _GROUP)
+    values = 2 * height * width
+    groups = ceil_div(values, _GROUP)
     counts = xp.empty((count, 2, groups), np.int32)
     device.run("packed.count_escapes", planes, height, width, groups, counts, items=(groups, count))
     sums = device.upload(xp.cumsum(counts, axis=2, dtype=np.int32))
 
-    sizes = xp.full((count, 2), ceil_div(2 * height * width, _CODES_PER_BYTE), np.int32)
-    sizes[:, 1] = sums[:, 0, -1] + 2 * sums[:, 1, -1]
-    pitch = max(groups * _GROUP // _CODES_PER_BYTE, int(device.download(sizes).max()))
-    streams = xp.empty((2 * count, pitch), np.uint8)
-    device.run("packed.write_streams", planes, height, width, groups, sums, streams, pitch, items=(groups, count))
-    return device.deflate(streams, sizes.ravel(), row_bytes=0).reshape(count, -1)
+    codes = xp.empty((count, groups * _GROUP // _CODES_PER_BYTE), np.uint8)
+    escapes = xp.empty((count, _MOST_ESCAPE_BYTES * values), np.uint8)
+    device.run("packed.write_streams", planes, height, width, groups, sums, codes, escapes, items=(groups, count))
+    code_sizes = xp.full(count, ceil_div(values, _CODES_PER_BYTE), np.int32)
+    escape_sizes = sums[:, 0, -1] + 2 * sums[:, 1, -1]
+    deflated_codes = device.deflate_later(codes, code_sizes, row_bytes=0)
+    deflated_escapes = device.deflate_later(escapes, escape_sizes, row_bytes=0)
+    return Once(lambda: list(map(_joined, deflated_codes(), deflated_escapes())))
+
+
+def _joined(codes: bytes, escapes: bytes) -> bytes:
+    return len(codes).to_bytes(4, "little") + codes + escapes
 
 
 def _streams(data: Encoded) -> tuple[np.ndarray, np.ndarray]:
