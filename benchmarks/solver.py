@@ -10,7 +10,7 @@ from benchmarks.common import Setup, main
 from flowprep.bench.solver import check_solver, opencv_rates, solver_rate
 from flowprep.bench.timing import measure
 from flowprep.devices import get_device
-from flowprep.methods import METHODS, PRESETS, method_spec
+from flowprep.methods import CLASSICAL_METHODS, PRESETS, method_spec
 from flowprep.pipeline.request import PAPER_STRIDES
 from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
@@ -92,7 +92,7 @@ def interfaces(setup: Setup) -> None:
     """NumPy in and out, copies included, on all cores or one GPU."""
     frames = np.concatenate(workload(setup, view=View(colour=True)))
     cv2.setNumThreads(-1)
-    for method in METHODS:
+    for method in CLASSICAL_METHODS:
         many = len(frames) if get_device(setup.device).kind == "cuda" and method == "tvl1" else 33
 
         def rate(count: int, method: str = method) -> object:

@@ -12,6 +12,7 @@ from flowprep.cli import main
 from flowprep.devices import NoCudaError, get_device
 from flowprep.devices.cuda import CudaDevice
 from tests.emulator import EmulatedRuntime
+from tests.plugin_support import install  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -26,6 +27,7 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="flowprep-cache-")
     os.environ["XDG_CACHE_HOME"] = cache.name
     config.add_cleanup(cache.cleanup)
+    os.environ["TORCH_HOME"] = os.devnull  # no folder can be made there, so no test downloads weights by accident
 
 
 @pytest.fixture(scope="session")
@@ -74,6 +76,11 @@ def cuda_device(request):
 def real_device(request):
     """For inputs too large for the emulator."""
     return open_device(request.param)
+
+
+@pytest.fixture
+def one_core(monkeypatch):
+    monkeypatch.setattr("flowprep.devices.cpu.count_cores", lambda: 1)  # PyTorch's threads crawl on a busy machine
 
 
 @pytest.fixture

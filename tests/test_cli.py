@@ -77,7 +77,7 @@ def test_a_rerun_has_nothing_to_do(messy, call):
         (["--size", "340"], "write it like 340x256"),
         (["--size", "8000x8000"], "limit of 4K"),
         (["--size", "64x64", "--short-side", "64"], "give one"),
-        (["--method", "raft"], "use one of tvl1"),
+        (["--method", "flownet"], "use one of tvl1"),
         (["--set", "tvl1.warp=3"], "no parameter 'warp'"),
         (["--set", "tvl1.warps=many"], "warps is 'many'"),
         (["--part", "3/2"], "from 0 to 2"),

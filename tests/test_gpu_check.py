@@ -5,7 +5,7 @@ import pytest
 from flowprep.denseflow import Options, denseflow, running
 from flowprep.devices import get_device
 from flowprep.errors import FaultyGpuError, NoGpuLeftError
-from flowprep.methods import METHODS, method_class, method_spec
+from flowprep.methods import CLASSICAL_METHODS, method_class, method_spec
 from flowprep.pipeline import gpu_check
 from flowprep.pipeline.gpu_check import prove
 from tests.conftest import open_device
@@ -24,7 +24,7 @@ def launches_for_proof(method="dis", preset=None):
     return set(device.runtime.traffic.launches)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", CLASSICAL_METHODS)
 def test_a_sound_gpu_passes(cuda_device, method):
     for preset in method_class(method).presets:
         assert gpu_check._find_fault(cuda_device, method_spec(method, preset)) is None

@@ -70,7 +70,8 @@ def bench(
             clips, rates = _decode(sources, settings.geometry, method, strides, repeats)
             affordable = _affordable(clips, method, strides, device)
             rates["solve"] = solver_rate(device, [method], affordable, strides, repeats)
-            rates |= _after_solving(device, method, clips, stacks, settings, folder, repeats)
+            sampled = clips if len(affordable[0]) == len(clips[0]) else affordable
+            rates |= _after_solving(device, method, sampled, stacks, settings, folder, repeats)
             limit, capacity = _limit(rates, device, compresses_on_gpu)
             jobs = _jobs_for(seconds * capacity, sources, settings)
             rates["end to end"] = _end_to_end(jobs, settings, device, folder, min(repeats, 3))
@@ -120,11 +121,13 @@ def _decode(
 
 
 def _affordable(clips: list[np.ndarray], method: MethodSpec, strides: list[int], device: Device) -> list[np.ndarray]:
-    """As many of `clips` as a short timing allows."""
-    megapixels = len(pairs_of([len(clips[0])], strides)) * clips[0].shape[1] * clips[0].shape[2] / 1e6
-    return clips[
-        : math.ceil(_SOLVER_SECONDS / megapixels / method.cls.seconds_per_megapixel(method.params, device.kind))
-    ]
+    """As many of `clips` as a short timing allows. For a slow method, that is the start of the first."""
+    frames, height, width = clips[0].shape[:3]
+    pairs = _SOLVER_SECONDS * 1e6 / (height * width) / method.cls.seconds_per_megapixel(method.params, device.kind)
+    count = pairs / len(pairs_of([frames], strides))
+    if count < 0.25:
+        return [clips[0][: max(map(abs, strides)) + math.ceil(pairs / len(strides))]]
+    return clips[: math.ceil(count)]
 
 
 def _after_solving(
@@ -191,7 +194,9 @@ def _limit(rates: dict[str, Rate], device: Device, compresses_on_gpu: bool) -> t
 def _jobs_for(pairs: float, sources: list[Source], settings: Settings) -> list[Job]:
     """About that many pairs' work: the videos over and over or, if they are long, their beginnings."""
     stacks, probes = tuple(sorted(settings.requested)), probe_all([s.path for s in sources], settings.geometry)
-    stop = max(_MOST_FRAMES, math.ceil(pairs / len(sources) / len(stacks)))
+    stop = max(1, math.ceil(pairs / len(sources) / len(stacks)))
+    if stop > _MOST_FRAMES // 4:  # else the method is so slow that this many frames would take minutes
+        stop = max(stop, _MOST_FRAMES)
     fields = sum(min(stop, max(0, each.frames - s.stride) if each else stop) for each in probes for s in stacks)
     copies = sources * max(1, round(pairs / max(1, fields)))
     return [Job(Source(str(number), source.path), stacks, stop=stop) for number, source in enumerate(copies)]

@@ -13,8 +13,9 @@ _RESOURCES = {"decode": "one core", "write": "one writer, synced", "read back": 
 @click.argument("videos", nargs=-1, metavar="[VIDEO]...")
 @click.option("--stride", "strides", type=shared.STRIDES, help="[default: 1]")
 @click.option("--gamma", type=shared.NUMBER, help="[default: 1]")
-@click.option("--method", help="[default: tvl1]")
+@click.option("--method", type=str.lower, help="[default: tvl1]")
 @click.option("--preset", help="track, deep or denseflow.  [default: track]")
+@click.option("--set", "overrides", type=shared.SETTING, multiple=True, help="A method's parameter: tvl1.warps=5.")
 @click.option("--size", type=shared.SIZE, help="[default: 340x256]")
 @click.option("--short-side", type=int, metavar="N")
 @click.option("--codec", type=shared.CODEC, help="[default: packed]")
@@ -33,6 +34,7 @@ def command(
     videos: tuple[str, ...],
     gamma: float | None,
     method: str | None,
+    overrides: tuple[tuple[str, Any], ...],
     size: tuple[int, int] | None,
     short_side: int | None,
     device: str,
@@ -51,7 +53,7 @@ def command(
     from flowprep.video.geometry import Geometry
 
     geometry = Geometry(size or (None if short_side else (340, 256)), short_side)
-    request = Request(gammas=gamma, methods=method, geometry=geometry, **options)
+    request = Request(gammas=gamma, methods=method, overrides=dict(overrides), geometry=geometry, **options)
     click.echo("Measuring; this takes about a minute", err=True)
     result = bench(videos, request, device_name=device, seconds=seconds, repeats=repeats, scratch=scratch)
     click.echo(json.dumps(result, indent=1) if as_json else "\n".join(_lines(result)))

@@ -18,7 +18,10 @@ from flowprep.cli import options as shared
 @shared.scale_option
 @click.option("--remove-dominant/--keep-dominant", default=None, help="Subtract each field's median speed.")
 @click.option(
-    "--method", "methods", type=shared.NAMES, help="tvl1 (default), ldof, deepflow, epicflow, farneback, dis."
+    "--method",
+    "methods",
+    type=shared.NAMES,
+    help="tvl1 (default), ldof, deepflow, epicflow, farneback, dis, raft, or one that a package adds.",
 )
 @click.option(
     "--preset", type=click.Choice(["track", "deep", "denseflow"], case_sensitive=False), help="[default: track]"

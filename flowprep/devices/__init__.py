@@ -21,6 +21,17 @@ __all__ = [
 
 DEVICE_NAMES = ("auto", "cpu", "cuda")
 
+# Most of PyTorch's errors are RuntimeErrors, which only their text tells apart.
+_TORCH_CUDA_ERRORS = ("CUDA error:", "cuDNN error:")
+_TORCH_MEMORY_ERRORS = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "ALLOC_FAILED",  # in cuBLAS or cuDNN
+    "ALLOCATION_FAILED",
+    "DefaultCPUAllocator",
+    "std::bad_alloc",
+)
+
 
 def check_device_name(name: str) -> None:
     if name not in DEVICE_NAMES:
@@ -65,9 +76,13 @@ def is_on_gpu(array: Any) -> bool:
 
 def is_cuda_fault(error: BaseException) -> bool:
     """Whether the GPU or its driver has failed. The process's CUDA context may be unusable afterwards."""
-    return isinstance(error, NoCudaError) or type(error).__name__ in ("CUDARuntimeError", "CUDADriverError")
+    if isinstance(error, NoCudaError) or type(error).__name__ in ("CUDARuntimeError", "CUDADriverError"):
+        return True
+    return isinstance(error, RuntimeError) and str(error).startswith(_TORCH_CUDA_ERRORS)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """CuPy raises MemoryError for its pool only; for pinned memory or a launch, it gives CUDA's status 2."""
-    return isinstance(error, MemoryError) or (is_cuda_fault(error) and getattr(error, "status", None) == 2)
+    if isinstance(error, MemoryError) or (is_cuda_fault(error) and getattr(error, "status", None) == 2):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _TORCH_MEMORY_ERRORS)

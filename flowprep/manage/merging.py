@@ -9,7 +9,7 @@ from flowprep.store.codecs import FlowCodec
 from flowprep.store.filters import StackFilter
 from flowprep.store.history import History, Version
 from flowprep.store.keys import methods_of
-from flowprep.store.settings import Settings
+from flowprep.store.settings import Settings, deciding_params
 
 
 def merged_settings(
@@ -31,10 +31,9 @@ def merged_settings(
             if method := own.methods.get(name):
                 owner, earlier = methods.setdefault(name, (store, method))
                 _require_same(f"{name} preset", owner, earlier["preset"], store, method["preset"])
-                for param in sorted({*earlier["params"], *method["params"]}):
-                    _require_same(
-                        f"{name}.{param}", owner, earlier["params"].get(param), store, method["params"].get(param)
-                    )
+                earlier_params, params = deciding_params(earlier["params"]), deciding_params(method["params"])
+                for param in sorted({*earlier_params, *params}):
+                    _require_same(f"{name}.{param}", owner, earlier_params.get(param), store, params.get(param))
     codec_name = codec.name if codec else first.settings.codec
     records = {name: method for name, (_, method) in methods.items()}
     return Settings(geometry, codec_name, first.settings.precision, records, frozenset(stacks.passing(stored)))

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from flowprep.errors import FlowprepError
 from flowprep.methods.base import Method, Params
+from flowprep.methods.installed import installed_method, installed_names
+from flowprep.methods.weights import ModelParams
 from flowprep.video.geometry import View
 
-METHODS = {
+# These need no weights, so what they make of a known motion is known.
+CLASSICAL_METHODS = {
     "tvl1": "flowprep.methods.tvl1:TvL1",
     "ldof": "flowprep.methods.ldof:Ldof",
     "deepflow": "flowprep.methods.deepflow:DeepFlow",
@@ -17,45 +20,67 @@ METHODS = {
     "farneback": "flowprep.methods.opencv:Farneback",
     "dis": "flowprep.methods.opencv:Dis",
 }
+_BUILT_IN_METHODS = CLASSICAL_METHODS | {"raft": "flowprep.methods.raft:Raft"}
 PRESETS = ("track", "deep", "denseflow")
 
 
 class MethodSpec(NamedTuple):
+    """A method with its parameters. It holds plain values, so a process that lacks the method can still unpickle it."""
+
     name: str
     preset: str
-    params: Params  # the preset's, with any overrides
+    values: tuple[tuple[str, Any], ...]  # every parameter's name and value
 
     @property
     def cls(self) -> type[Method]:
         return method_class(self.name)
 
     @property
+    def params(self) -> Params:
+        return dataclasses.replace(self.cls.presets[self.preset], **dict(self.values))
+
+    @property
     def view(self) -> View:
         """The form in which it takes a video's frames."""
-        return View(self.cls.colour, self.params.resize)
+        return View(self.cls.colour, dict(self.values)["resize"])
 
 
 def method_class(name: str) -> type[Method]:
-    if name not in METHODS:
-        raise FlowprepError(f"method is {name!r}; use one of {', '.join(METHODS)}")
-    module, attribute = METHODS[name].split(":")
-    return getattr(import_module(module), attribute)
+    """A built-in method, or else one that an installed package adds."""
+    if name in _BUILT_IN_METHODS:
+        module, attribute = _BUILT_IN_METHODS[name].split(":")
+        return getattr(import_module(module), attribute)
+    if found := installed_method(name):
+        return found
+    names = ", ".join(dict.fromkeys([*_BUILT_IN_METHODS, *installed_names()]))
+    raise FlowprepError(f"method is {name!r}; use one of {names}, or install the package that adds it on every node")
+
+
+def preset_of(name: str, preset: str | None) -> str:
+    """`preset` if the method has it, and else its default."""
+    presets = method_class(name).presets
+    allowed = dict.fromkeys([*PRESETS, *presets])
+    if preset is not None and preset not in allowed:
+        raise FlowprepError(f"preset is {preset!r}; use one of {', '.join(allowed)}")
+    return preset if preset in presets else next(iter(presets))
 
 
 def method_spec(name: str, preset: str | None = None, overrides: Mapping[str, Any] | None = None) -> MethodSpec:
-    """A method with the parameters of `preset` (or its default, if it has no such preset), and `overrides`."""
-    presets = method_class(name).presets
-    if preset is not None and preset not in PRESETS:
-        raise FlowprepError(f"preset is {preset!r}; use one of {', '.join(PRESETS)}")
-    if preset is None or preset not in presets:
-        preset = next(iter(presets))
-    params = presets[preset]
+    """A method with the parameters of `preset` (or its default, if it has no such preset), and `overrides`.
+
+    A model's weights are found, or downloaded, and hashed.
+    """
+    preset = preset_of(name, preset)
+    params = method_class(name).presets[preset]
     known = [field.name for field in dataclasses.fields(params)]
     changes = {key: tuple(value) if isinstance(value, list) else value for key, value in (overrides or {}).items()}
     for key in changes:
         if key not in known:
             raise FlowprepError(f"{name} has no parameter {key!r}; it has {', '.join(known)}")
-    return MethodSpec(name, preset, dataclasses.replace(params, **changes))
+    params = dataclasses.replace(params, **changes)
+    if isinstance(params, ModelParams):
+        params = params.with_hashed_weights()
+    return MethodSpec(name, preset, tuple((key, getattr(params, key)) for key in known))
 
 
 def recorded_spec(name: str, record: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> MethodSpec:

@@ -28,7 +28,7 @@ def optical_flow(
     ----------
     frames : (T, H, W) grey or (T, H, W, 3) RGB, uint8. A CuPy array or CUDA tensor is solved on its GPU.
     stride : a negative one gives backward flow, in which field t goes from frame t + |stride| to frame t
-    method : tvl1, ldof, deepflow, epicflow, farneback or dis
+    method : tvl1, ldof, deepflow, epicflow, farneback, dis, raft, or one that a package adds
     preset : track, which follows motion through the frames in between; deep or denseflow, which use two frames
     device : auto, cpu or cuda
     overrides : parameters of the method, such as ``warps=5``

@@ -49,6 +49,7 @@ class Method(ABC):
 
     presets: ClassVar[dict[str, Any]]  # name -> Params; the first is the default
     colour: ClassVar[bool] = False
+    library_bytes: ClassVar[int] = 0  # host memory that a process takes for the method, whatever the frames
 
     def __init__(self, params: Any, workspace: Workspace) -> None:
         self.params, self.workspace, self.device = params, workspace, workspace.device

@@ -1,18 +1,16 @@
 """OpenCV's Farnebäck (2003) and DIS (Kroeger et al., 2016). They run on the host's cores, whatever the device."""
 
-from abc import abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import cv2
 import numpy as np
 
-from flowprep.devices import Array
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
-from flowprep.methods.base import Memo, Method, Params, Workspace
+from flowprep.methods.base import Params
+from flowprep.methods.numpy_method import NumpyMethod
 
 _DIS_QUALITIES = {
     "ultrafast": cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST,
@@ -21,37 +19,6 @@ _DIS_QUALITIES = {
 }
 # DIS can crash on a frame that is lower than its pyramid needs, such as 100x20.
 _DIS_SMALLEST_SIDE_PX = 48
-
-
-class _OnHost(Method):
-    """Keeps grey frames in host memory, and solves one pair on each thread."""
-
-    def __init__(self, params: Any, workspace: Workspace) -> None:
-        super().__init__(params, workspace)
-        self.frames = np.empty((workspace.slots, workspace.height, workspace.width), np.uint8)
-        self.threads = getattr(self.device, "threads", None) or count_cores()
-
-    @classmethod
-    def memory_bytes(cls, params: Any, height: int, width: int) -> tuple[int, int]:
-        return height * width, 32 * height * width  # the result, and a share of the threads' scratch
-
-    def prepare(self, frames: Array, slots: np.ndarray, memo: Memo) -> None:
-        self.frames[slots] = self.device.download(frames)
-
-    def solve(self, pairs: np.ndarray, memo: Memo) -> Array:
-        flow = np.empty((len(pairs), 2, *self.frames.shape[1:]), np.float32)
-
-        def solve_one(pair: np.ndarray, out: np.ndarray) -> None:
-            out[...] = self._flow(self.frames[pair[0]], self.frames[pair[1]]).transpose(2, 0, 1)
-            cv2.patchNaNs(out.reshape(-1, out.shape[2]), 0)
-
-        with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(solve_one, pairs, flow))
-        return self.device.upload(flow)
-
-    @abstractmethod
-    def _flow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """(H, W, 2) float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +40,7 @@ class FarnebackParams(Params):
             whole_number(name, getattr(self, name), low, high)
 
 
-class Farneback(_OnHost):
+class Farneback(NumpyMethod):
     presets: ClassVar[dict[str, Any]] = {
         "deep": FarnebackParams(),
         "denseflow": FarnebackParams(winsize=13, iterations=10, poly_sigma=1.1, resize="bilinear"),
@@ -83,7 +50,7 @@ class Farneback(_OnHost):
     def seconds_per_megapixel(cls, params: FarnebackParams, device_kind: str) -> float:
         return (0.05 + 0.025 * params.iterations) / (count_cores() if device_kind == "cuda" else 1)
 
-    def _flow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    def flow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         p, out = self.params, np.empty((*first.shape, 2), np.float32)
         settings = (p.pyr_scale, p.levels, p.winsize, p.iterations, p.poly_n, p.poly_sigma)
         return cv2.calcOpticalFlowFarneback(first, second, out, *settings, 0)
@@ -99,14 +66,14 @@ class DisParams(Params):
             raise FlowprepError(f"quality is {self.quality!r}; use one of {', '.join(_DIS_QUALITIES)}")
 
 
-class Dis(_OnHost):
+class Dis(NumpyMethod):
     presets: ClassVar[dict[str, Any]] = {"deep": DisParams()}
 
     @classmethod
     def seconds_per_megapixel(cls, params: DisParams, device_kind: str) -> float:
         return (0.1 if params.quality == "medium" else 0.02) / (count_cores() if device_kind == "cuda" else 1)
 
-    def _flow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    def flow(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         height, width = first.shape
         padding = [(0, max(0, _DIS_SMALLEST_SIDE_PX - side)) for side in first.shape]
         solver: Any = cv2.DISOpticalFlow.create(_DIS_QUALITIES[self.params.quality])  # it keeps state between calls

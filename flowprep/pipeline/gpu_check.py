@@ -15,13 +15,15 @@ import numpy as np
 
 from flowprep import __version__
 from flowprep.correction import Correction
-from flowprep.devices import Array, Device, is_cuda_fault, is_out_of_memory
+from flowprep.devices import Array, Device, get_device, is_cuda_fault, is_out_of_memory
 from flowprep.devices.caches import user_cache_folder
 from flowprep.devices.cuda import CudaDevice
 from flowprep.devices.hardware import visible_gpus
 from flowprep.errors import DamagedStoreError, FaultyGpuError
-from flowprep.methods import MethodSpec, method_spec
+from flowprep.methods import CLASSICAL_METHODS, MethodSpec, method_spec
+from flowprep.methods.arrays import solve_frames
 from flowprep.methods.stream import FlowStream
+from flowprep.methods.torch_method import NotFiniteError
 from flowprep.methods.tvl1.params import TrackParams
 from flowprep.store.codecs import FLOW_CODECS, WHOLE, FlowCodec
 from flowprep.store.quantising import DEFAULT_PRECISION_PX
@@ -42,7 +44,7 @@ def prove(device: Device, methods: Iterable[MethodSpec]) -> None:
     if not isinstance(device, CudaDevice):
         return
     for method in methods:
-        fault = faults.get(device) or _check(device, method.name, method.preset)
+        fault = faults.get(device) or _check(device, _stand_in(method))
         if fault:
             faults[device] = fault
             raise FaultyGpuError(
@@ -62,19 +64,29 @@ def forget_passes(device: Device) -> None:
         shutil.rmtree(records, ignore_errors=True)
 
 
+def _stand_in(method: MethodSpec) -> MethodSpec:
+    """What is checked for a run's method, whose own parameters may be too crude to judge.
+
+    Another package's method may be crude too, and may not run on a CPU. DIS then tries the kernels that follow it.
+    """
+    if method.name in CLASSICAL_METHODS:
+        return method_spec(method.name, method.preset)
+    return method if method.name == "raft" else method_spec("dis")
+
+
 @cache
-def _check(device: CudaDevice, name: str, preset: str) -> str | None:
-    """What goes wrong, if anything. The preset stands in for the run's parameters, which may be too crude to judge."""
+def _check(device: CudaDevice, method: MethodSpec) -> str | None:
+    """What goes wrong, if anything."""
     records = _records_of_passing(device)
-    record = records / f"{name}-{preset}" if records else None
+    record = records / f"{method.name}-{method.preset}" if records else None
     if record and os.path.exists(record):
         return None
     try:
-        fault = _find_fault(device, method_spec(name, preset))
+        fault = _find_fault(device, method)
     except Exception as error:
         if is_out_of_memory(error) or not is_cuda_fault(error):
             raise
-        fault = f"{name} ends in a CUDA error ({error})"
+        fault = f"{method.name} ends in a CUDA error ({error})"
     if fault:
         forget_passes(device)
     elif record:
@@ -96,6 +108,8 @@ def _records_of_passing(device: CudaDevice) -> Path | None:
 def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
     clip = _known_motion()
     frames = np.stack(list(clip.frames(_TRACKED_STRIDE + 1)))
+    if method.name not in CLASSICAL_METHODS:
+        return _difference_from_cpu(device, method, frames[:2]) or _find_fault(device, method_spec("dis"))
     trials = [frames[:2]]
     if isinstance(method.params, TrackParams):
         flash = np.stack([frames[0], np.full_like(frames[1], 255), frames[2]])  # only the direct solve gets past it
@@ -110,6 +124,19 @@ def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
         for codec in FLOW_CODECS.values():
             if codec.compresses_on(device) and not _survives(codec, device, batch.flow):
                 return "a field that it encodes does not decode to the same flow"
+    return None
+
+
+def _difference_from_cpu(device: CudaDevice, method: MethodSpec, frames: np.ndarray) -> str | None:
+    """A model is only as right as its weights, so the CPU's flow stands in for the truth."""
+    expected = solve_frames(get_device("cpu", threads=1), method, frames, 1)[0]
+    try:
+        flow = solve_frames(device, method, frames, 1)[0]
+    except NotFiniteError:
+        return f"{method.name} gives NaN, which it does not on the CPU"
+    difference_px = np.hypot(*(flow - expected)).mean()
+    if not difference_px <= _MOST_ERROR_PX:
+        return f"{method.name} differs from its flow on the CPU by {difference_px:.2f} px"
     return None
 
 

@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any
 
 from flowprep.correction import Correction
 from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, checked_stride, listed, positive_number
-from flowprep.methods import MethodSpec, method_spec, recorded_spec
+from flowprep.methods import MethodSpec, method_spec, preset_of, recorded_spec
 from flowprep.store.codecs import flow_codec
 from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
 from flowprep.store.resolver import DEFAULT_METHOD, likely_scales
-from flowprep.store.settings import Settings
+from flowprep.store.settings import Settings, deciding_params
 from flowprep.video.geometry import Geometry
 
 PAPER_STRIDES = (1, 2, 4, 6, 8, 12, 15, 30, 45)
@@ -105,13 +105,18 @@ class Request:
         if not stored:
             method = method_spec(name, self.preset, overrides)
             return {"preset": method.preset, "params": _as_json(method)}
-        preset = method_spec(name, self.preset).preset
+        if self.preset is None and not overrides:
+            return stored  # the method need not be installed, unless there is flow to compute
+        preset = preset_of(name, self.preset)
         if preset == self.preset and preset != stored["preset"]:  # a preset that the method lacks asks nothing of it
             raise _contradiction(f"{name} preset", stored["preset"], preset)
-        for key, value in _as_json(recorded_spec(name, stored, overrides)).items():
+        asked = _as_json(recorded_spec(name, stored, overrides))
+        deciding = deciding_params(asked)
+        for key, value in deciding.items():
             if key in overrides and value != stored["params"].get(key):
                 raise _contradiction(f"{name}.{key}", stored["params"].get(key), value)
-        return stored
+        places = {key: value for key, value in asked.items() if key not in deciding}
+        return {"preset": stored["preset"], "params": stored["params"] | places}
 
     def _geometry(self, stored: Settings | None) -> Geometry:
         if stored is None:
@@ -130,7 +135,7 @@ def method_specs(records: Mapping[str, dict[str, Any]]) -> dict[str, MethodSpec]
 
 
 def _as_json(method: MethodSpec) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(method.params), default=lambda number: number.item()))
+    return json.loads(json.dumps(dict(method.values), default=lambda number: number.item()))
 
 
 def _contradiction(what: str, stored: object, asked: object) -> FlowprepError:

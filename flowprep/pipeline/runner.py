@@ -151,7 +151,8 @@ def _drop_in_survey(gpus: GpuPool, error: GpuError) -> None:
 def _window_bytes(works: Sequence[balance.Work], recipe: Recipe) -> int:
     job, video = max(works, key=lambda work: work.video.width * work.video.height)
     needs = [method.cls.memory_bytes(method.params, video.height, video.width) for method in recipe.methods.values()]
-    return sum((job.reach + 2) * slot + 3 * pair for slot, pair in needs)
+    library_bytes = max((method.cls.library_bytes for method in recipe.methods.values()), default=0)
+    return library_bytes + sum((job.reach + 2) * slot + 3 * pair for slot, pair in needs)
 
 
 class _Attempt(NamedTuple):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -97,13 +97,21 @@ class Binding:
         bound = load_settings(store, marker, removals)
         self._require(bound is not None and bound.geometry == own.geometry, store, "frame size or rate")
         for name, method in own.methods.items():
-            write_json(store / _method_file(name), method, replace=False)
-            self._require(read_json(store / _method_file(name), MethodJson) == method, store, f"{name} settings")
+            self._bind_method(store, name, method)
         add_classes(store, self.classes)
         if removals.defaults_left(own.requested, self.revision) - _requested(store, removals):
             request = {"revision": self.revision, "stacks": [stack._asdict() for stack in sorted(own.requested)]}
             name = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
             write_json(store / _REQUESTS / f"{name}.json", request)
+
+    def _bind_method(self, store: Path, name: str, method: dict[str, Any]) -> None:
+        path = store / _method_file(name)
+        write_json(path, method, replace=False)
+        bound = read_json(path, MethodJson)
+        has_same_params = deciding_params(bound["params"]) == deciding_params(method["params"])
+        self._require(bound["preset"] == method["preset"] and has_same_params, store, f"{name} settings")
+        if bound != method:
+            write_json(path, method)  # the next run looks for the weights where this one found them
 
     @staticmethod
     def _require(agrees: bool, store: Path, what: str) -> None:
@@ -111,6 +119,11 @@ class Binding:
             raise FlowprepError(
                 f"another run has just given {store} other {what}; run this command again, or use another store"
             )
+
+
+def deciding_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a method's recorded parameters on which its flow depends: all but the path of hashed weights."""
+    return {key: value for key, value in params.items() if not (key == "weights" and params.get("weights_sha256"))}
 
 
 def needed_files(store: Path, methods: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from flowprep.correction import correct
 from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
-from flowprep.methods import METHODS
+from flowprep.methods import CLASSICAL_METHODS
 from flowprep.store import RGB_STACK, StackKey, Store
 from flowprep.store.resolver import choose_method
 from flowprep.train.mhi.choice import CENTRED, CLASSIC_FEATURES, FEATURES, WINDOW_TAU, Choice
@@ -105,7 +105,7 @@ class Recipe:
     def _flow_stacks(self, store: Store) -> list[StackKey]:
         """Of stride 1, the least corrected first."""
         method = self.method or choose_method(store.settings.requested, stride=1)
-        _known("method", [method], tuple(METHODS))
+        _known("method", [method], tuple(dict.fromkeys([*CLASSICAL_METHODS, *store.settings.methods])))
         stored = [key for key in sorted(store.settings.requested) if key.uncorrected == StackKey(method, 1)]
         stored.sort(key=lambda key: (key.remove_dominant, abs(np.log(key.gamma))))
         if not self.gammas:

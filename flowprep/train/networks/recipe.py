@@ -1,17 +1,15 @@
 """A flow network's shape, input and training schedule, and pretrained weights for it."""
 
 import math
-import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from flowprep.errors import FlowprepError
+from flowprep.methods.weights import read_state_dict
 from flowprep.store import Sample, Store
 from flowprep.train.cache import file_digest
 from flowprep.train.networks.i3d import I3d, inflate
@@ -110,14 +108,7 @@ class NetworkOptions:
 
 def _fitted(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
     """The checkpoint's tensor for each of `wanted`. 2D kernels are inflated."""
-    try:
-        if path.suffix.lower() == ".safetensors":
-            stored: Any = safetensors.torch.load_file(path)
-        else:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-        found = {key.removeprefix("module."): value for key, value in stored.get("state_dict", stored).items()}
-    except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, LookupError, AttributeError):
-        raise FlowprepError(f"{path} is not a state dict of plain tensors, saved by PyTorch or safetensors") from None
+    found = read_state_dict(path)
     fitted = {}
     for key, like in wanted.items():
         if key.endswith("num_batches_tracked"):  # the published checkpoints are older than this counter
