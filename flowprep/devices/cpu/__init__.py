@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
@@ -26,9 +26,20 @@ class CpuDevice(Device):
     xp = np
 
     def __init__(self, threads: int | None = None) -> None:
-        self.threads = threads or count_cores()
-        self.description = f"CPU, {self.threads} thread{'s' * (self.threads > 1)}"
-        self.batch_pixels = self.threads << 20
+        self._threads = threads
+
+    @cached_property
+    def threads(self) -> int:
+        """Counted on first use, since reading the quota takes longer than correcting a field."""
+        return self._threads or count_cores()
+
+    @cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return f"CPU, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    @cached_property
+    def batch_pixels(self) -> int:  # type: ignore[override]
+        return self.threads << 20
 
     def run(
         self, kernel: str, *args: Any, items: int | tuple[int, ...], block: int = 256, shared_bytes: int = 0
