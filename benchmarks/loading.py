@@ -1,9 +1,11 @@
 """What storing flow costs and how fast it comes back: codec size and error, FlowClips beside JPEG files, and export.
 
-    python -m benchmarks.loading [--data DIR] [--json]
+    python -m benchmarks.loading [--data DIR] [--json] [--only-together]
 
 DIR holds videos, or a folder `clips` of them; without it, clips are generated. Every reader delivers the same flow as
 float32 tensors, from a warm page cache, and is timed in CPU seconds on one core.
+
+The last table compares one FlowClips for several strides, γ or views with separate ones that deliver as much.
 """
 
 import argparse
@@ -34,6 +36,7 @@ from flowprep.video.inputs import find_sources
 
 CASES = {"340x256": ((340, 256), 10, 65), "1280x720": ((1280, 720), 3, 15)}  # size, most videos, most frames
 LENGTH, BOUND_PX, ROUNDS = 10, 20, 9
+TOGETHER_VIDEOS = 4
 CODECS = ("packed", "exact", "jpeg")
 
 
@@ -126,18 +129,57 @@ def time_exports(stores: dict[str, Store], work: Path) -> dict[str, Any]:
     return rates
 
 
-def measure(data: Path | None) -> dict[str, Any]:
+def time_together(videos: list[str], work: Path) -> dict[str, Any]:
+    """Items a second from one data set, and from separate ones whose items are not even joined."""
+    flowprep.extract(videos, work, root="/", strides=[1, 4, 8, -4], size=(340, 256), device="cpu")
+    store = flowprep.open_store(work)
+    clips = partial(FlowClips, store, length=LENGTH, crop=224, flip=True, bound=BOUND_PX, seed=0)
+    cases = {
+        "stride 1,4,8": (clips(stride=[1, 4, 8]), [clips(stride=stride) for stride in (1, 4, 8)]),
+        "and gamma 1,5": (
+            clips(stride=[1, 4, 8], gamma=[1, 5]),
+            [clips(stride=stride, gamma=gamma) for stride in (1, 4, 8) for gamma in (1, 5)],
+        ),
+        "gamma 0.1,0.5,1,5": (clips(gamma=[0.1, 0.5, 1, 5]), [clips(gamma=gamma) for gamma in (0.1, 0.5, 1, 5)]),
+        "4,-4 with masks": (
+            clips(stride=[4, -4], occlusion=True),
+            [clips(stride=stride, occlusion=True) for stride in (4, -4)],
+        ),
+        "4 clips x 3 crops": (clips(views=(4, 3)), [clips(flip=False)] * 12),
+    }
+    results = {}
+    for name, (together, separate) in cases.items():
+        if together[0]["flow"].numel() != sum(each[0]["flow"].numel() for each in separate):  # it warms up, too
+            raise SystemExit(f"{name}: the data sets do not deliver as much flow")
+        turns = np.array([[seconds_an_item([together]), seconds_an_item(separate)] for _ in range(ROUNDS)])
+        ratios = turns[:, 1] / turns[:, 0]
+        rates = dict(zip(("together_per_s", "separate_per_s"), 1 / np.median(turns, axis=0)))
+        results[name] = rates | {"x_separate": median(ratios), "low": ratios.min(), "high": ratios.max()}
+    return results
+
+
+def seconds_an_item(datasets: list[FlowClips]) -> float:
+    """CPU seconds to have an item of each data set."""
+    started = time.process_time()
+    for item in range(len(datasets[0])):
+        batch = [dataset[item] for dataset in datasets]
+        del batch
+    return (time.process_time() - started) / len(datasets[0])
+
+
+def measure(data: Path | None, only_together: bool = False) -> dict[str, Any]:
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         if data is None:
             data = Path(scratch, "generated")
             write_generated_clips(data, per_action=1)
         videos = [source.path for source in find_sources([data / "clips" if (data / "clips").is_dir() else data])]
-        for name, (size, most, frames) in CASES.items():
+        for name, (size, most, frames) in () if only_together else CASES.items():
             work = Path(scratch, name)
             stores, storage = prepare(videos[:most], size, frames, work)
             loading = time_readers(stores, work / "denseflow", max(4, 4_000_000 // (size[0] * size[1])))
             results[name] = {"storage": storage, "loading": loading, "export": time_exports(stores, work)}
+        results["224x224"] = {"together": time_together(videos[:TOGETHER_VIDEOS], Path(scratch, "together"))}
     return results
 
 
@@ -145,10 +187,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="DIR")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--only-together", action="store_true", help="Only the last table.")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
-    results = measure(arguments.data)
+    results = measure(arguments.data, arguments.only_together)
     if arguments.json:
         print(json.dumps(results, indent=1))
         return

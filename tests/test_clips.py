@@ -1,3 +1,5 @@
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowprep import FlowprepError, open_store
+from flowprep.loading import ClipSampler
+from flowprep.loading.timing import Timing
 from flowprep.store import Annotations, Sample, Span
 from flowprep.store.annotations import save_annotations
-from flowprep.train.framing import choose_fields
-from tests.support import extracted, panning, write_lossless
+from tests.support import DATA, extracted, panning, write_lossless
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, DistributedSampler  # noqa: E402
@@ -83,7 +86,7 @@ def test_transformed_flow_still_leads_from_one_transformed_frame_to_the_next(sto
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(1, 12), st.integers(1, 3), st.none() | st.integers(0, 9))
 def test_snippets_are_in_order_and_loop_only_when_they_must(count, segments, length, step, seed):
     random = None if seed is None else np.random.default_rng(seed)
-    fields = choose_fields(count, segments, length, step, random).reshape(segments, length)
+    fields = Timing(length, segments, step).choose(count, random).reshape(segments, length)
     assert 0 <= fields.min() <= fields.max() < count and (np.diff(fields[:, 0]) >= 0).all()
     assert (np.diff(fields) == step).all() == ((length - 1) * step < count)
 
@@ -155,3 +158,32 @@ def test_bad_options_fail_at_once(store, options, message):
 
 def test_the_package_imports_without_torch():
     subprocess.run([sys.executable, "-c", "import sys, flowprep.train; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_seeded_items_have_the_keys_and_frames_of_release_010(store):
+    clips = FlowClips(store, segments=2, length=2, crop=32, flip=True, seed=7, rgb=True)
+    clips.set_epoch(3)
+    assert list(clips[0]) == ["flow", "rgb", "label", "index", "frames"]
+    assert [item["frames"].tolist() for item in clips] == [[9, 10, 14, 15], [0, 1, 0, 1], [7, 8, 9, 10], [4, 5, 10, 11]]
+    assert [motion(item["flow"])[0] < 0 for item in clips] == [False, False, False, True]
+
+
+def test_a_batch_has_the_samplers_arrays_as_tensors_and_a_list_of_keys(store):
+    options = {"stride": [1, 4], "gamma": [1, 5], "length": 2, "crop": 32, "flip": True, "seed": 0, "short": "zeros"}
+    batch = next(iter(DataLoader(FlowClips(store, key=True, **options), batch_size=4)))
+    assert batch["key"] == ["a.mkv", "short.mkv", "b.mkv", "c.mkv"] and batch["flow"].shape == (4, 2, 2, 2, 2, 32, 32)
+    assert np.array_equal(batch["flow"], [item["flow"] for item in ClipSampler(store, **options)])
+    assert FlowClips(store, transform=lambda item: item["flow"].dtype)[0] == torch.float32
+
+
+def test_the_page_on_several_strides_trains_a_network_that_labels_held_out_videos(tmp_path, monkeypatch, call, capsys):
+    for number in range(16):
+        name, speed = ("left", -1) if number < 8 else ("right", 1)
+        write_lossless(tmp_path / "videos" / name / f"{number:02}.mkv", panning(14, 48, 64, speed, seed=number))
+    monkeypatch.chdir(tmp_path)
+    page = (DATA.parents[1] / "docs" / "multi-stride.md").read_text(encoding="utf-8")
+    command, code = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    assert call(*shlex.split(command)[1:])[0] == 0
+    exec(code, {})
+    labels = ["left/00.mkv left", "left/04.mkv left", "right/08.mkv right", "right/12.mkv right"]
+    assert capsys.readouterr().out.splitlines() == labels

@@ -37,7 +37,7 @@ READERS = {
     "flow": lambda store, gamma: store["a.avi"].flow(gamma=gamma).key,
     "export": lambda store, gamma: export(store, store.path.with_name(f"out{gamma}"), "flo", gamma=gamma).stack,
     "show": shown,
-    "FlowClips": lambda store, gamma: FlowClips(store, gamma=gamma)._stacks[0],
+    "FlowClips": lambda store, gamma: FlowClips(store, gamma=gamma)._origins[0].stacks[0][0],
     "networks": lambda store, gamma: FlowOptions(gammas=[gamma]).stacks(store)[0],
     "select": lambda store, gamma: SelectorOptions(gammas=[gamma]).candidates(store)[0],
     "mhi": lambda store, gamma: Recipe(gammas=[gamma]).candidates(store).stacks[0],

@@ -14,25 +14,25 @@ from torch.utils.data import DataLoader, Dataset
 
 from flowprep.devices.hardware import count_cores, free_memory_bytes
 from flowprep.errors import FlowprepError
-from flowprep.store import Sample, StackKey, Store
-from flowprep.train.clips import FlowClips
+from flowprep.loading import ClipSampler
+from flowprep.store import StackKey
 from flowprep.train.networks.loop import classification_loss, fit, mixed_precision, torch_device
 from flowprep.train.networks.recipe import BOUND_PX, Network, NetworkOptions, Recipe
-from flowprep.train.networks.views import Clips, as_input, plan_clips
+from flowprep.train.networks.views import Clips, plan_clips
 from flowprep.train.workspace import Workspace
 
 Item = tuple[int, StackKey]  # a position in the protocol's samples, and the flow to show of it
 _MOST_WORKERS = 12
 
 
-def fields_of(store: Store, sample: Sample, stride: int) -> range:
-    """The fields that lie within `sample`. It is empty if the sample is too short for `stride`."""
-    frames = store[sample.video].frame_range(sample.span)
-    return range(frames.start, frames.stop - stride)
-
-
 def long_enough(work: Workspace, items: Iterable[Item]) -> list[Item]:
-    return [(n, key) for n, key in items if fields_of(work.store, work.protocol.samples[n], key.stride)]
+    """The items whose sample has a field at its stride."""
+
+    def has_field(position: int, key: StackKey) -> bool:
+        sample = work.protocol.samples[position]
+        return key.length(len(work.store[sample.video].frame_range(sample.span))) > 0
+
+    return [item for item in items if has_field(*item)]
 
 
 def network_file(work: Workspace, recipe: Recipe, items: Sequence[Item]) -> Path:
@@ -83,42 +83,45 @@ class _TrainingClips(Dataset[tuple[Tensor, Tensor]]):
         for position, key in items:
             by_stack[key].append(position)
         self._seed, self._targets = work.seed, work.protocol.targets
-        self._places: list[tuple[FlowClips, int, int]] = []
-        framing: dict[str, Any] = {"resize": recipe.short_side, "crop": recipe.crop, "flip": recipe.flip}
+        self._places: list[tuple[ClipSampler, int, int]] = []
         for key, positions in by_stack.items():
-            options: dict[str, Any] = (
-                key._asdict() | framing | {"length": recipe.fields, "bound": BOUND_PX, "random": True}
-            )
-            clips = FlowClips(work.store, samples=work.samples(positions), **options)
-            self._places += [(clips, n, position) for n, position in enumerate(positions)]
+            sampler = _sampler(work, recipe, [(position, key) for position in positions])
+            self._places += [(sampler, n, position) for n, position in enumerate(positions)]
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, Tensor]:
         epoch, item = draw
-        clips, n, position = self._places[item]
-        clips.seed = self._seed << 64 | epoch << 32 | item  # not `set_epoch`: workers are in different epochs at once
-        return clips[n]["flow"], torch.from_numpy(self._targets[position]).float()
+        sampler, n, position = self._places[item]
+        random = np.random.default_rng([self._seed << 64 | epoch << 32 | item, 0, n])
+        return torch.from_numpy(sampler.draw(n, random)["flow"]), torch.from_numpy(self._targets[position]).float()
 
 
 class _TestClips(Dataset[Clips]):
     def __init__(self, work: Workspace, recipe: Recipe, items: Sequence[Item], thorough: bool) -> None:
-        self._store, self._recipe, self._thorough = work.store, recipe, thorough
-        self._items = [(work.protocol.samples[position], key) for position, key in items]
+        self._sampler, self._recipe, self._thorough = _sampler(work, recipe, items), recipe, thorough
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._sampler)
 
     def __getitem__(self, item: int) -> Clips:
-        (sample, key), recipe = self._items[item], self._recipe
-        fields = fields_of(self._store, sample, key.stride)
-        wanted, rows = plan_clips(recipe, max(1, len(fields)), thorough=self._thorough)
-        if fields:
-            flow = self._store[sample.video].stack(key).read((fields.start + wanted).tolist())
-        else:
-            flow = np.zeros((1, 2, recipe.short_side, recipe.short_side), np.float32)
-        return Clips(as_input(recipe, flow), torch.from_numpy(rows))
+        wanted, rows = plan_clips(self._recipe, len(self._sampler.start_frames(item)), thorough=self._thorough)
+        return Clips(torch.from_numpy(self._sampler.whole_flow(item, wanted)[0, 0]), torch.from_numpy(rows))
+
+
+def _sampler(work: Workspace, recipe: Recipe, items: Sequence[Item]) -> ClipSampler:
+    return ClipSampler(
+        work.store,
+        samples=work.samples(position for position, _ in items),
+        choices=[key for _, key in items],
+        length=recipe.fields,
+        resize=recipe.short_side,
+        crop=recipe.crop,
+        flip=recipe.flip,
+        bound=BOUND_PX,
+        short="zeros",
+    )
 
 
 def _loader(work: Workspace, recipe: Recipe, data: Dataset[Any], **options: Any) -> DataLoader[Any]:

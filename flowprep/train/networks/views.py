@@ -1,4 +1,7 @@
-"""Testing a flow network on one video: evenly spaced clips, each seen in one or more crops."""
+"""Testing a flow network on one video: how many views it gets, and the mean over them.
+
+The views are those of `flowprep.loading`. They are cut on the network's device, since 250 of them take a gigabyte.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowprep.store.codecs import WHOLE
-from flowprep.train.framing import Framing, Placement
+from flowprep.loading.framing import Framing
+from flowprep.loading.timing import Timing, distinct_rows
+from flowprep.loading.views import fixed_crops
 from flowprep.train.networks.loop import mixed_precision, probabilities
 from flowprep.train.networks.recipe import BOUND_PX, Network, Recipe
 
@@ -28,15 +32,14 @@ def plan_clips(recipe: Recipe, fields: int, *, thorough: bool) -> tuple[np.ndarr
         clips = _TWO_STREAM_CLIPS
     else:
         clips = min(_MOST_CLIPS, math.ceil(fields / recipe.fields * (2 if thorough else 1)))
-    starts = np.unique(np.linspace(0, max(0, fields - recipe.fields), clips).round().astype(np.int64))
-    wanted, rows = np.unique((starts[:, None] + np.arange(recipe.fields)) % fields, return_inverse=True)
-    return wanted, rows.reshape(len(starts), -1)
+    different = Timing(recipe.fields).count_starts(fields)
+    return distinct_rows(Timing(recipe.fields, clips=min(clips, different)).choose(fields, None))
 
 
 def as_input(recipe: Recipe, flow: np.ndarray) -> Tensor:
     """(N, 2, H, W) flow in pixels, which may be overwritten, resized and bounded as in training."""
-    size, _ = Framing(recipe.short_side, None, (1.0,), False).sizes(flow.shape[3], flow.shape[2])
-    return torch.from_numpy(Placement(WHOLE, *size, False).of_flow(flow)).div_(BOUND_PX).clamp_(-1, 1)
+    placement = Framing(recipe.short_side).place_whole(flow.shape[3], flow.shape[2])
+    return torch.from_numpy(placement.of_flow(flow, BOUND_PX))
 
 
 def classify(network: Network, recipe: Recipe, clips: Clips, multi_label: bool) -> np.ndarray:
@@ -59,12 +62,10 @@ def _mean(function: Callable[[Tensor], Tensor], batches: Iterator[Tensor]) -> np
 
 
 def _views(recipe: Recipe, clips: Clips, device: torch.device, *, everywhere: bool) -> Iterator[Tensor]:
-    flow, side = clips.flow.to(device), recipe.crop
-    bottom, right = flow.shape[2] - side, flow.shape[3] - side
-    corners = [(0, 0), (0, right), (bottom, 0), (bottom, right)] if everywhere else []
-    for top, left in [(bottom // 2, right // 2), *corners]:
+    flow = clips.flow.to(device)
+    for crop in fixed_crops(5 if everywhere else 1, (flow.shape[3], flow.shape[2]), (recipe.crop, recipe.crop)):
         for rows in clips.rows.split(recipe.schedule.batch):
-            batch = flow[:, :, top : top + side, left : left + side][rows]
+            batch = flow[:, :, crop.rows, crop.columns][rows]
             yield batch
             if everywhere and recipe.flip:
                 mirrored = batch.flip(-1)
