@@ -17,6 +17,7 @@ from flowprep.store import Annotations, Sample, Span, StackKey
 from flowprep.train import backbone
 from flowprep.train.comparison import FlowOptions, missing_original
 from flowprep.train.footage import Footage
+from flowprep.train.hal.selector import SelectorOptions
 from flowprep.train.metrics import mean_average_precision, summarise
 from flowprep.train.rgb import RgbSource, footage_features
 from flowprep.train.runs import load_run
@@ -258,3 +259,16 @@ def test_full_networks_train_on_a_gpu_and_predict_on_either_device(root, tmp_pat
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["models"][0]["recipe"]["short_side"] == 256
     on_cpu, on_gpu = (predict(tmp_path, root / "videos/left/07.mkv", "--device", each) for each in ("cpu", "cuda"))
     assert on_gpu == pytest.approx(on_cpu, abs=0.05)
+
+
+def test_trainers_use_forward_flow_unless_told_otherwise(root, copy, tmp_path):
+    store = extracted(root / "videos", copy.path, strides=[1, -1, -4])
+    assert SelectorOptions(gammas=[1]).candidates(store) == FlowOptions().stacks(store) == [StackKey("tvl1", 1)]
+    assert [key.stride for key in SelectorOptions(strides=[-4, -1, 1], gammas=[1]).candidates(store)] == [1, -1, -4]
+    with pytest.raises(FlowprepError, match="stride is 0"):
+        train("i3d", store.path, tmp_path / "run", "--stride", 0)
+    metrics = train("two-stream", store.path, tmp_path / "run", "--stride", -4, *OPTIONS["two-stream"])
+    assert metrics["accuracy"] > 0.9
+    tested = metrics["predictions"][0]
+    scores = predict(tmp_path / "run", root / "videos" / tested["video"])
+    assert scores[tested["predicted"]] == pytest.approx(tested["score"], abs=0.05)

@@ -47,12 +47,12 @@ _rgb_options = shared.together(
     click.option("--backbone", metavar="NAME_OR_DIR", help="The RGB model.  [default: X-CLIP, or DINOv2 if small]"),
     click.option("--features", type=_FILE, help="RGB features from any other network: .npz or .safetensors."),
 )
-_stride_option = click.option("--stride", type=_COUNT, default=1, metavar="N", help="[default: 1]")
+_stride_option = click.option("--stride", type=int, default=1, metavar="N", help="Negative is backward.  [default: 1]")
 _weights_option = click.option("--weights", type=_FILE, help="A pretrained I3D flow checkpoint to start from.")
 selector_options = shared.together(
     _model_options,
     click.option("--method", "methods", type=shared.NAMES, help="[default: all of the store's]"),
-    click.option("--stride", "strides", type=shared.INTEGERS, help="[default: all of the store's]"),
+    click.option("--stride", "strides", type=shared.INTEGERS, help="[default: the store's forward ones]"),
     click.option("--gamma", "gammas", type=shared.NUMBERS, help="[default: 0.1,0.5,1,5]"),
     shared.scale_option,
     _choice("--network", "i3d", "two-stream", help="The flow network."),

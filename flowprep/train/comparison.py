@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flowprep.limits import checked_stride
 from flowprep.store import StackKey, Store
 from flowprep.train.metrics import evaluate, summarise
 from flowprep.train.report import Report
@@ -26,7 +27,7 @@ class FlowOptions:
     def stacks(self, store: Store) -> list[StackKey]:
         """Several corrections are compared with the original flow, which comes last if it was not asked for."""
         options: dict[str, Any] = {"method": self.method, "scale": self.scale, "remove_dominant": self.remove_dominant}
-        keys = [store.resolve(self.stride, gamma, **options) for gamma in self.gammas]
+        keys = [store.resolve(checked_stride(self.stride), gamma, **options) for gamma in self.gammas]
         if len(set(keys)) > 1 and (original := keys[0].uncorrected) in store.settings.requested:
             keys.append(original)
         return list(dict.fromkeys(keys))

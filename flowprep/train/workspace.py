@@ -72,7 +72,7 @@ class Workspace:
         stored = []
         for position, key in items:
             video = self.store[self.protocol.samples[position].video]
-            stack = video.stack(key) if key.stride < video.frames else None
+            stack = video.stack(key) if key.length(video.frames) else None
             stored.append([key, None if stack is None else (stack.codec, stack.step_px, stack.derived)])
         return digest(stored, {key.method: self.store.settings.methods.get(key.method) for _, key in items})
 

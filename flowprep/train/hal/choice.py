@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from flowprep.store import StackKey
+from flowprep.store.keys import shortest_first
 from flowprep.train.svm import fit_svms
 
 _SVM_C = 1.0
 
 
 def in_tie_order(candidates: Iterable[StackKey]) -> list[StackKey]:
-    return sorted(set(candidates), key=lambda key: (key.stride, abs(key.gamma - 1), key.remove_dominant, key))
+    return sorted(
+        set(candidates), key=lambda key: (shortest_first(key.stride), abs(key.gamma - 1), key.remove_dominant, key)
+    )
 
 
 def held_out_outputs(features: np.ndarray, half_of: np.ndarray, targets: np.ndarray) -> np.ndarray:

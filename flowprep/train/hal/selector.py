@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowprep.errors import FlowprepError
-from flowprep.limits import MAX_STRIDE, whole_number
+from flowprep.limits import checked_stride
 from flowprep.store import StackKey, Store
 from flowprep.store.keys import flow_stacks
 from flowprep.store.resolver import DEFAULT_METHOD
@@ -31,7 +31,7 @@ DEFAULT_GAMMAS = (0.1, 0.5, 1.0, 5.0)
 
 @dataclass(frozen=True)
 class SelectorOptions:
-    """None is every method or stride of the store, and the default grid."""
+    """None is every method or forward stride of the store, and the default grid."""
 
     methods: Sequence[str] | None = None
     strides: Sequence[int] | None = None
@@ -40,11 +40,11 @@ class SelectorOptions:
     frozen: bool = False
 
     def candidates(self, store: Store) -> list[StackKey]:
-        stored = {key for key in flow_stacks(store.settings.requested) if key.stride > 0}
+        stored, strides = flow_stacks(store.settings.requested), [checked_stride(each) for each in self.strides or ()]
+        eligible = {key for key in stored if key.stride > 0 or key.stride in strides}
         found = []
-        for method in self.methods or {key.method for key in stored} or [DEFAULT_METHOD]:
-            for stride in self.strides or {key.stride for key in stored if key.method == method} or [1]:
-                whole_number("stride", stride, 1, MAX_STRIDE)
+        for method in self.methods or {key.method for key in eligible} or [DEFAULT_METHOD]:
+            for stride in strides or {key.stride for key in eligible if key.method == method} or [1]:
                 own = (key for key in stored if key.uncorrected == StackKey(method, stride))
                 for removed in {key.remove_dominant for key in own} or [False]:
                     found += [

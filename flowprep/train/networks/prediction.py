@@ -17,11 +17,11 @@ from flowprep.train.rgb import footage_features
 def predict(footage: Footage) -> np.ndarray:
     run, device = footage.run, torch_device(footage.device)
     key, frames = StackKey(**run.settings["stack"]), footage.count_frames()
-    if frames <= key.stride:
+    if not key.length(frames):
         raise VideoError("decode", f"{footage.path} has {frames} frames, too few for the run's stride of {key.stride}")
     features = footage_features(footage) if "rgb" in run.settings else None
     recipes = [Recipe.from_json(model["recipe"]) for model in run.settings["models"]]
-    wanted, rows = plan_clips(recipes[0], frames - key.stride, thorough=True)
+    wanted, rows = plan_clips(recipes[0], key.length(frames), thorough=True)
     flows: dict[int, list[torch.Tensor]] = {recipe.short_side: [] for recipe in recipes}
     for chunk in footage.pick(footage.flow(key), wanted):
         for recipe in {each.short_side: each for each in recipes}.values():
