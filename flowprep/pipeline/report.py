@@ -35,9 +35,11 @@ class Report:
 
     @property
     def failed(self) -> int:
+        """The number of `failures`."""
         return len(self.failures)
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
+        """Count the outcomes of the run's videos."""
         self.failures = sorted(self.failures + [outcome.failure for outcome in outcomes if outcome.failure])
         self.done += sum(outcome.failure is None for outcome in outcomes)
         self.pairs += sum(outcome.pairs for outcome in outcomes if not outcome.failure)
@@ -47,6 +49,7 @@ class Report:
         self.noted = dict(sorted(Counter(kind for each in kinds for kind in each).items()))
 
     def describe_estimate(self) -> str:
+        """One line on the videos, pairs, bytes and time that the run is expected to take."""
         stacks = f"; {describe_stacks(self.stacks)}" if self.stacks else ""
         return (
             f"Estimate: {self.videos - self.skipped - self.failed:,} of {self.videos:,} videos to do, "

@@ -30,6 +30,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """A video, or a span of one, with its labels and its role in each split."""
+
     video: str  # a key
     labels: tuple[int, ...] = ()  # positions in the class list
     span: Span | None = None  # None is the whole video
@@ -40,6 +42,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Annotations:
+    """A store's class names and samples."""
+
     classes: list[str]
     samples: list[Sample]
     dataset: str | None = None  # None: labelled by folder
@@ -47,6 +51,7 @@ class Annotations:
 
     @property
     def split_names(self) -> list[str]:
+        """The names of the official splits, sorted."""
         return sorted({name for sample in self.samples for name in sample.splits})
 
 

@@ -86,18 +86,22 @@ class StackKey(NamedTuple):
 
     @classmethod
     def of(cls, method: str, stride: int, correction: Correction) -> "StackKey":
+        """The key of flow with this correction."""
         return cls(method, stride, correction.gamma, correction.scale, correction.remove_dominant)
 
     @property
     def kind(self) -> Kind:
+        """What its items are."""
         return FLOW if self.stride else FRAMES
 
     @property
     def correction(self) -> Correction:
+        """Its γ, scale and removal of dominant motion."""
         return Correction(self.gamma, self.scale, self.remove_dominant)
 
     @property
     def uncorrected(self) -> "StackKey":
+        """The key of the flow that it is corrected from."""
         return StackKey(self.method, self.stride)
 
     def length(self, frames: int) -> int:

@@ -67,6 +67,7 @@ class Store:
 
     @cached_property
     def failures(self) -> list[Failure]:
+        """The key, stage and reason of each video that failed, sorted."""
         return sorted(filter(None, (history.failure for history in self.index.histories(self._doubtful_keys))))
 
     @cached_property
@@ -75,6 +76,7 @@ class Store:
 
     @cached_property
     def lost_by_shard(self) -> dict[str, Lost]:
+        """`lost`, for each missing or damaged shard."""
         return find_losses(self.index)
 
     @cached_property
@@ -115,10 +117,12 @@ class Store:
 
     @property
     def samples(self) -> list[Sample]:
+        """The videos or spans to train and test on, with their labels and splits."""
         return self.annotations.samples
 
     @property
     def classes(self) -> list[str]:
+        """The class names. A sample's labels are positions in this list."""
         return self.annotations.classes
 
     def __len__(self) -> int:

@@ -47,6 +47,8 @@ def _stack_and_encoding(stack: tuple[Any, ...], encoding: tuple[Any, ...]) -> tu
 
 
 class Failure(NamedTuple):
+    """A video that could not be processed, at which stage, and why."""
+
     key: str
     stage: str  # "decode" is the video's own fault; "read", "solve", "hang" and "crash" are retried by the next run
     reason: str

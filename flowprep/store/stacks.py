@@ -36,6 +36,7 @@ class LazyArray(ABC):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
