@@ -2,13 +2,22 @@
 
 import asyncio
 import builtins
+import inspect
+import pydoc
+import subprocess
 import sys
+from functools import cached_property
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import flowprep
-from tests.support import extract, panning, write_lossless
+import flowprep.loading
+import flowprep.store
+import flowprep.train
+from flowprep.pipeline.report import Report
+from tests.support import extract, extracted, panning, write_lossless
 
 
 @pytest.fixture
@@ -41,3 +50,61 @@ def test_extract_runs_inside_a_notebooks_event_loop_and_updates_one_output(video
     assert asyncio.run(cell()).done == 1
     assert len(outputs) == 1 and outputs[0]["text/html"].startswith('<progress value="0" max="8">')
     assert updates[-1] == {"text/plain": ""}
+
+
+def test_flow_to_image_colours_all_fields_on_one_scale_and_marks_what_is_not_finite():
+    flow = np.zeros((2, 2, 1, 3))
+    flow[0, 0], flow[1, 0] = [4, 0, np.nan], [2, np.inf, 2]
+    red, pink, white, black = [255, 0, 0], [255, 127, 127], [255] * 3, [0] * 3
+    images = flowprep.flow_to_image(flow)
+    assert images.dtype == np.uint8
+    assert images[:, 0] == pytest.approx(np.array([[red, white, black], [pink, black, pink]]), abs=1)
+    assert flowprep.flow_to_image(flow[1], full_px=2)[0, 0].tolist() == red
+    assert (flowprep.flow_to_image(np.zeros((2, 3, 4), int)) == 255).all()
+    assert flowprep.flow_to_image(flow[:0]).shape == (0, 1, 3, 3)
+
+
+def test_flow_to_image_takes_stacks_and_tensors(video, tmp_path):
+    torch = pytest.importorskip("torch")
+    stack = extracted(video, tmp_path / "store")["a.mkv"].flow()
+    expected = flowprep.flow_to_image(stack[:])
+    assert expected.shape == (8, 32, 32, 3) and np.array_equal(flowprep.flow_to_image(stack), expected)
+    assert np.array_equal(flowprep.flow_to_image(torch.tensor(stack[:], requires_grad=True)), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "full_px", "message"),
+    [((8, 8, 2), None, r"\(\.\.\., 2, H, W\)"), ((2, 8, 8), 0, "full_px is 0"), ((2, 1, 40_000), None, "at most")],
+)
+def test_flow_to_image_refuses_what_it_cannot_draw(shape, full_px, message):
+    with pytest.raises(flowprep.FlowprepError, match=message):
+        flowprep.flow_to_image(np.zeros(shape), full_px)
+
+
+def test_dir_lists_the_public_names_without_importing_them():
+    code = (
+        "import sys, flowprep.train; names = dir(flowprep) + dir(flowprep.train); "
+        "print(*(name for name in names if name[0] != '_'), 'numpy' in sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == [*sorted(flowprep.__all__), "FlowClips", "False"]
+
+
+def test_help_shows_every_public_name():
+    text = pydoc.render_doc(flowprep, renderer=pydoc.plaintext)
+    assert all(f"{name}(" in text for name in flowprep.__all__)
+    assert "hop : " in pydoc.render_doc(flowprep.train, renderer=pydoc.plaintext)
+
+
+def test_what_users_call_has_a_docstring():
+    packages = (flowprep, flowprep.store, flowprep.loading, flowprep.train)
+    public = [Report, *(getattr(package, name) for package in packages for name in package.__all__)]
+    things = {each.__name__: each for each in public if callable(each)}
+    for owner in filter(inspect.isclass, public):
+        for base in (base for base in owner.__mro__ if base.__module__.startswith("flowprep")):
+            for name, member in vars(base).items():
+                is_code = inspect.isroutine(member) or isinstance(member, property | cached_property)
+                if is_code and not name.startswith("_"):
+                    things[f"{owner.__name__}.{name}"] = getattr(owner, name)
+    # A data class or named tuple with no docstring is given its signature as one.
+    assert [name for name, each in things.items() if (inspect.getdoc(each) or f"{name}(").startswith(f"{name}(")] == []
