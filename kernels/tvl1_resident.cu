@@ -61,6 +61,9 @@ __device__ __forceinline__ void receive(const float4* box, float4* edge, int tag
     edge[0] = a, edge[Tile::TO_V] = b;
 }
 
+// Zero, since a block at work has a ticket >= 0. The compiler cannot know that, or keep what follows from it.
+__device__ __forceinline__ int hidden_zero(const Scratch& s) { return s.ticket >> 31; }
+
 // Where this block works. It is made anew from shared memory for each use, which keeps it, and all that
 // follows from it, out of the registers that the iterations need.
 struct Band {
@@ -69,13 +72,18 @@ struct Band {
 
     __device__ __forceinline__ Band(const Level& from, int bands) : level(from) {
         const Scratch& s = scratch(from);
-        const int zero = s.ticket >> 31;
+        const int zero = hidden_zero(s);
         level.width += zero, level.height += zero, level.lanes += zero;
         pair = s.ticket / bands, left = level.width - 4 * level.lanes;
         top = level.height - ((pair + 1) * bands - s.ticket) * level.groups * ROWS;
     }
 
-    // Visits the pixels in memory order. `slot` points into Planes::gx; `inside` is false on padding.
+    // The pair's u at (x, y) in `flow`. Its v lies one plane further on.
+    __device__ __forceinline__ size_t in_flow(int x, int y) const {
+        return (size_t)pair * 2 * level.width * level.height + (y * level.width + x);
+    }
+
+    // Visits the pixels in memory order. `slot` points into the first of Planes::data; `inside` is false on padding.
     template <class Visit>
     __device__ __forceinline__ void each_pixel(Visit visit) const {
         const float groups_per_pixel = __fdividef(1.f, 4 * level.lanes);
@@ -83,7 +91,7 @@ struct Band {
         for (int i = threadIdx.x; i < 4 * (int)blockDim.x; i += blockDim.x) {
             const int group = (int)((i + .5f) * groups_per_pixel), x = left + i - group * 4 * level.lanes;
             const int y = top + group * ROWS;
-            float* const column = &shared_memory<Planes>()[(unsigned)i / 128].gx[0][0].x + (unsigned)i % 128;
+            float* const column = &shared_memory<Planes>()[(unsigned)i / 128].data[0][0][0].x + (unsigned)i % 128;
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) visit(column + 128 * r, x, y + r, x >= 0 && y + r >= 0 && group < level.groups);
         }
@@ -149,8 +157,10 @@ __device__ __forceinline__ void solve_band(ARGUMENTS) {
 
     for (int warp = 0; warp < level.warps; ++warp) {
         // Sampling needs registers for its 32 taps, so the flow waits in local memory. Left to itself, the
-        // assembler would spill part of the state for the iterations too.
-        volatile float parked[2][ROWS][4];
+        // assembler would spill part of the state for the iterations too. For sm_120 it ignores `volatile` and
+        // does so anyway, unless the array's index is unknown.
+        volatile float parking[1][2][ROWS][4];
+        auto& parked = parking[hidden_zero(s)];
         each_value([&](int r, int j) { parked[0][r][j] = tile.u[r][j], parked[1][r][j] = tile.v[r][j]; });
         const Band here(level, bands);
         const float* const first = image_in_slot(here.level, images, pairs[here.pair].x);
@@ -158,10 +168,17 @@ __device__ __forceinline__ void solve_band(ARGUMENTS) {
         here.each_pixel([&](float* slot, int x, int y, bool inside) {
             float3 data = make_float3(0.f, 0.f, 0.f);
             if (inside) data = data_term(here.level, first, second, x, y, slot[0], slot[GY]);
-            slot[0] = data.x, slot[GY] = data.y, slot[RHO] = data.z, slot[4 * Tile::INVERSE] = inverse_square(data.x, data.y);
+            slot[0] = data.x, slot[GY] = data.y;
+            if (INVERSE_IS_SHARED) slot[4 * Tile::INVERSE] = inverse_square(data.x, data.y);
+            if (RHO_IS_SHARED) slot[RHO] = data.z;
+            else if (inside) flow[here.in_flow(x, y)] = data.z;  // on its way to the thread whose tile it is in
         });
         each_value([&](int r, int j) { tile.u[r][j] = parked[0][r][j], tile.v[r][j] = parked[1][r][j]; });
         __syncthreads();
+        if (!RHO_IS_SHARED) each_value([&](int r, int j) {
+            const int x = here.left + 4 * lane + j, y = here.top + group * ROWS + r;
+            tile.own_rho[r][j] = x >= 0 && y >= 0 && group < level.groups ? flow[here.in_flow(x, y)] : 0.f;
+        });
 
         float budget = 0.f;
         for (int done = 0; done < level.iterations; ++done) {
@@ -212,14 +229,14 @@ __device__ __forceinline__ void solve_band(ARGUMENTS) {
     const Band solved(level, bands);
     const int area = level.width * level.height;
     solved.each_pixel([&](float* slot, int x, int y, bool inside) {
-        float* const out = flow + (size_t)solved.pair * 2 * area + (y * level.width + x);
+        float* const out = flow + solved.in_flow(x, y);
         if (inside) out[0] = slot[0], out[area] = slot[GY];
     });
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) fixed_level(ARGUMENTS) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) fixed_level(ARGUMENTS) {
     solve_band<false>(level, bands, images, pairs, coarse, flow, post, patience, stalled);
 }
-extern "C" __global__ void __launch_bounds__(512, 1) converging_level(ARGUMENTS) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) converging_level(ARGUMENTS) {
     solve_band<true>(level, bands, images, pairs, coarse, flow, post, patience, stalled);
 }

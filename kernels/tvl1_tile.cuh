@@ -7,6 +7,11 @@
 
 constexpr int ROWS = 3;
 
+// devices/cuda/sources.py defines SHARED_PLANES: how many of gx, gy, rho and 1 / (gx² + gy²) lie in shared memory.
+// A card that has less of it keeps 3, and computes the last anew in each iteration. With 2, rho is in registers.
+constexpr bool INVERSE_IS_SHARED = SHARED_PLANES >= 4, RHO_IS_SHARED = SHARED_PLANES >= 3;
+constexpr int MOST_THREADS = RHO_IS_SHARED ? 512 : 384;  // on a multiprocessor, which leaves each 128 or 168 registers
+
 // A pointer that is computed once, so that indexing it takes one instruction.
 __device__ __forceinline__ const float* pinned(const float* pointer) {
 #ifndef EMULATED
@@ -30,8 +35,7 @@ struct Level {
 // left, which replaces that with its duals.
 struct Edge { float4 u[32], v[32]; };
 struct Planes {
-    float4 gx[ROWS][32], gy[ROWS][32], rho[ROWS][32];  // the data term, times 2 lambda theta
-    float4 inverse[ROWS][32];
+    float4 data[SHARED_PLANES][ROWS][32];  // the data term, times 2 lambda theta
     Edge edge;
     float side_u[ROWS][32], side_v[ROWS][32];
 };
@@ -81,14 +85,21 @@ __device__ __forceinline__ float3 data_term(
 
 __device__ __forceinline__ float inverse_square(float gx, float gy) { return __fdividef(1.f, fmaf(gx, gx, fmaf(gy, gy, 1e-20f))); }
 
+__device__ __forceinline__ float4 inverse_squares(const float (&gx)[4], const float (&gy)[4]) {
+    return make_float4(
+        inverse_square(gx[0], gy[0]), inverse_square(gx[1], gy[1]), inverse_square(gx[2], gy[2]), inverse_square(gx[3], gy[3]));
+}
+
 struct Tile {
     float u[ROWS][4], v[ROWS][4], pux[ROWS][4], puy[ROWS][4], pvx[ROWS][4], pvy[ROWS][4];
+    float own_rho[ROWS][4];  // unless RHO_IS_SHARED
     float column_one[3], row_zero[ROWS];  // on padding these overflow the dual step's denominator
-    float4 *own, *below;  // own: this thread's slot of Planes::gx[0]; below: an Edge::u slot
+    float4 *own, *below;  // own: this thread's slot of Planes::data[0][0]; below: an Edge::u slot
     float *side, *right;  // slots of Planes::side_u[0]
     bool topmost, leftmost, rightmost;
 
-    static constexpr int GY = 32 * ROWS, RHO = 2 * GY, INVERSE = 3 * GY, EDGE = 4 * GY, TO_V = 32, SIDE_V = 32 * ROWS;
+    static constexpr int GY = 32 * ROWS, RHO = 2 * GY, INVERSE = 3 * GY, EDGE = SHARED_PLANES * GY;
+    static constexpr int TO_V = 32, SIDE_V = 32 * ROWS;
 
     // (x, y) is the tile's first pixel. Threads beyond the last group are padding throughout.
     __device__ __forceinline__ Tile(const Level& level, int x, int y) {
@@ -99,7 +110,7 @@ struct Tile {
             char* const base = reinterpret_cast<char*>(planes);
             return reinterpret_cast<decltype(slot)>(base + __shfl_sync(~0u, int(reinterpret_cast<char*>(slot) - base), t % 32));
         };
-        own = keep(&planes[t / 32].gx[0][t % 32]), side = keep(&planes[t / 32].side_u[0][t % 32]);
+        own = keep(&planes[t / 32].data[0][0][t % 32]), side = keep(&planes[t / 32].side_u[0][t % 32]);
         right = keep(&planes[(t + 1) / 32].side_u[0][(t + 1) % 32]);
         below = keep(idle ? own + EDGE : group == level.groups - 1 ? &rim_below()[lane / 32].u[lane % 32] : &planes[under / 32].edge.u[under % 32]);
         topmost = group == 0 || idle, leftmost = lane == 0 || idle, rightmost = lane == level.lanes - 1 || idle;
@@ -124,8 +135,9 @@ struct Tile {
             if (r == 0) before_top_row();
             unpack(r ? pack(puy[r ? r - 1 : 0]) : own[EDGE], above_u);
             unpack(r ? pack(pvy[r ? r - 1 : 0]) : own[EDGE + TO_V], above_v);
-            unpack(own[32 * r], gx), unpack(own[32 * r + GY], gy), unpack(own[32 * r + RHO], rho);
-            unpack(own[32 * r + INVERSE], inverse);
+            unpack(own[32 * r], gx), unpack(own[32 * r + GY], gy);
+            unpack(RHO_IS_SHARED ? own[32 * r + RHO] : pack(own_rho[r]), rho);
+            unpack(INVERSE_IS_SHARED ? own[32 * r + INVERSE] : inverse_squares(gx, gy), inverse);
             float left_u = side[32 * r], left_v = side[32 * r + SIDE_V];
 #pragma unroll
             for (int j = 0; j < 4; ++j) {

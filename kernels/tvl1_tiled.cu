@@ -12,14 +12,40 @@
 
 constexpr int HALO = 4;
 
-// A pair's next launch of `iterate` runs `count` iterations, 0 once its warp has ended, and may measure the last.
+// How far a pair has come. Each launch of `iterate` runs `count` iterations, which is 0 once the warp has ended.
 struct Progress {
-    int count, measure, done, side;
-    float budget;
+    int count, done, side, has_duals, is_rerun;
+    int finished_tiles;  // in this launch
+    float budget;        // of the stop test
 
-    __device__ __forceinline__ void plan(const Level& level) {
-        for (count = measure = 0; count < HALO && done < level.iterations && !measure; ++count, ++done)
-            measure = done % 2 && spend_budget(budget, level.tolerance);
+    __device__ __forceinline__ void begin_warp(const Level& level) {
+        done = 0;
+        budget = 0.f;
+        count = min(HALO, level.iterations);
+    }
+
+    // Follows a launch, on one whole warp. `changes` is (tiles, HALO / 2), for each tile and second iteration.
+    // A launch runs on past a stop test. If that test ends the warp, the launch is run again, only up to there.
+    __device__ __forceinline__ void advance(const Level& level, int tiles, const volatile float* changes) {
+        finished_tiles = 0;
+        bool has_ended = is_rerun;
+        for (int n = 1; n < count && !has_ended; n += 2) {
+            if (!spend_budget(budget, level.tolerance)) continue;
+            float sum = 0.f;
+            for (int tile = threadIdx.x; tile < tiles; tile += 32) sum += changes[tile * (HALO / 2) + n / 2];
+            budget = warp_sum(sum);
+            has_ended = budget <= level.tolerance;
+            if (has_ended && n + 1 < count) {
+                count = n + 1;
+                is_rerun = true;
+                return;
+            }
+        }
+        side = 1 - side;
+        has_duals = true;
+        is_rerun = false;
+        done += count;
+        count = has_ended ? 0 : min(HALO, level.iterations - done);
     }
 };
 
@@ -48,7 +74,7 @@ extern "C" __global__ void linearise(
     const Layout layout(level);
     const int i = thread_number(), x = i % layout.pitch - layout.padding, y = i / layout.pitch, pair = blockIdx.y;
     if (i >= layout.area) return;
-    if (i == 0) progress[pair].done = 0, progress[pair].budget = 0.f, progress[pair].plan(level);
+    if (i == 0) progress[pair].begin_warp(level);
     const float* const flow = state + layout.state(progress[pair].side) + i;
     const float *const first = image_in_slot(level, images, pairs[pair].x), *const second = image_in_slot(level, images, pairs[pair].y);
     const float3 term = x < 0 ? make_float3(0.f, 0.f, 0.f) : data_term(level, first, second, x, y, flow[0], flow[layout.area]);
@@ -56,13 +82,26 @@ extern "C" __global__ void linearise(
     out[0] = term.x, out[layout.area] = term.y, out[2 * layout.area] = term.z;
 }
 
-// changes: (N, tiles), the measured iteration's sum of squared changes.
+// On each block's first warp: the pair's last block to get here plans the next launch. All others have read `progress`
+// by then, and the fences make their `changes` visible to it.
+__device__ __forceinline__ void advance_if_last(const Level& level, Progress* progress, const float* changes) {
+    int finished_before = 0;
+    __threadfence();
+    if (threadIdx.x == 0) finished_before = atomicAdd(&progress->finished_tiles, 1);
+    __threadfence();
+    if (__shfl_sync(~0u, finished_before, 0) < gridDim.x - 1) return;
+    Progress now = *progress;
+    now.advance(level, gridDim.x, changes);
+    __syncwarp();
+    if (threadIdx.x == 0) *progress = now;
+}
+
+// changes: (N, tiles, HALO / 2), scratch for each second iteration's sum of squared changes.
 // Launch: `across` * down tiles along x, counted from the bottom right; lanes * groups threads, whole warps.
-extern "C" __global__ void __launch_bounds__(256, 2) iterate(
-    const Level level, int has_duals, int across, float* state, const float* __restrict__ data,
-    const Progress* progress, float* changes)
+extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) iterate(
+    const Level level, int across, float* state, const float* __restrict__ data, Progress* progress, float* changes)
 {
-    const int count = progress[blockIdx.y].count, measure = progress[blockIdx.y].measure;
+    const int count = progress[blockIdx.y].count, has_duals = progress[blockIdx.y].has_duals;
     if (count == 0) return;
     const Layout layout(level);
     const int t = threadIdx.x, group = t / level.lanes, lane = t % level.lanes;
@@ -86,12 +125,13 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
         unpack(fetch(from, 0, true), tile.u[r]), unpack(fetch(from, 1, true), tile.v[r]);
         unpack(fetch(from, 2, has_duals), tile.pux[r]), unpack(fetch(from, 3, has_duals), tile.puy[r]);
         unpack(fetch(from, 4, has_duals), tile.pvx[r]), unpack(fetch(from, 5, has_duals), tile.pvy[r]);
-        float gx[4], gy[4], inverse[4];
+        float gx[4], gy[4];
         unpack(fetch(data + layout.data(), 0, true), gx), unpack(fetch(data + layout.data(), 1, true), gy);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) inverse[j] = inverse_square(gx[j], gy[j]);
-        tile.own[32 * r] = pack(gx), tile.own[32 * r + Tile::GY] = pack(gy), tile.own[32 * r + Tile::INVERSE] = pack(inverse);
-        tile.own[32 * r + Tile::RHO] = fetch(data + layout.data(), 2, true);
+        tile.own[32 * r] = pack(gx), tile.own[32 * r + Tile::GY] = pack(gy);
+        if (INVERSE_IS_SHARED) tile.own[32 * r + Tile::INVERSE] = inverse_squares(gx, gy);
+        const float4 rho = fetch(data + layout.data(), 2, true);
+        if (RHO_IS_SHARED) tile.own[32 * r + Tile::RHO] = rho;
+        else unpack(rho, tile.own_rho[r]);
         if (kept_column && inside && (top <= 0 || y + r >= top + HALO) && (row == 0 || y + r < top + tall - HALO)) kept_rows |= 1 << r;
     }
     __syncthreads();
@@ -102,16 +142,17 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
 #pragma unroll 1
     for (int n = 0; n < count; ++n) {
         __syncthreads();
-        if (measure && n == count - 1) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
+        const bool measures = level.tolerance > 0.f && n % 2;
+        if (measures) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
         else tile.primal<false>(level.theta, 0, [] {});
         __syncthreads();
+        if (measures && t < 32) {
+            const float change = block_change(scratch(level));
+            if (t == 0) changes[(blockIdx.y * gridDim.x + blockIdx.x) * (HALO / 2) + n / 2] = change;
+        }
         tile.dual(level.tau_over_theta, [&] {
             if (group == level.groups - 1) tile.repeat_bottom_row();
         });
-    }
-    if (measure && t < 32) {
-        const float change = block_change(scratch(level));
-        if (t == 0) changes[blockIdx.y * gridDim.x + blockIdx.x] = change;
     }
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
@@ -122,20 +163,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) iterate(
         out[2 * plane] = pack(tile.pux[r]), out[3 * plane] = pack(tile.puy[r]);
         out[4 * plane] = pack(tile.pvx[r]), out[5 * plane] = pack(tile.pvy[r]);
     }
-}
-
-// Follows each `iterate`: turns to the side that it wrote, applies the stop test and plans the next.
-// Launch: one warp along x.
-extern "C" __global__ void advance(const Level level, int tiles, const float* changes, Progress* progress) {
-    Progress now = progress[blockIdx.y];
-    if (now.count == 0) return;
-    float sum = 0.f;
-    for (int i = threadIdx.x; now.measure && i < tiles; i += 32) sum += changes[blockIdx.y * tiles + i];
-    sum = warp_sum(sum);
-    if (now.measure) now.budget = sum, now.done = sum <= level.tolerance ? level.iterations : now.done;
-    now.side = 1 - now.side;
-    now.plan(level);
-    if (threadIdx.x == 0) progress[blockIdx.y] = now;
+    if (t < 32) advance_if_last(level, progress + blockIdx.y, changes + blockIdx.y * gridDim.x * (HALO / 2));
 }
 
 // flow: (N, 2, height, width).

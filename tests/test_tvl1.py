@@ -10,6 +10,7 @@ from flowprep.devices.cuda import CudaDevice
 from flowprep.methods import PRESETS, method_spec
 from flowprep.methods.window import Window
 from tests.conftest import open_device
+from tests.emulator import CARDS
 from tests.support import DATA, cases, end_point_error, flow_on, panning, texture
 
 GOLDEN_SETTINGS = {
@@ -101,6 +102,44 @@ def test_launch_shape_follows_the_device(limits, kernel):
     flow = flow_on(device, frames, **QUICK)
     assert kernel in device.runtime.traffic.launches
     np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, **QUICK))
+
+
+@pytest.mark.parametrize(
+    ("card", "width", "height"),
+    [("T4", 340, 256), ("T4", 455, 256), ("T4", 256, 455), ("L4", 640, 480), ("A10", 640, 480), ("H100", 854, 480)],
+)
+def test_usual_sizes_run_on_the_resident_kernel_of_usual_cards(card, width, height):
+    device, frames = open_device("emulated", **CARDS[card]), panning(2, height, width)
+    options = {"preset": "deep", "scales": 1, "warps": 2, "iterations": 2}
+    flow = flow_on(device, frames, **options)
+    assert "tvl1_tiled.iterate" not in device.runtime.traffic.launches
+    assert np.abs(flow - flow_on(get_device("cpu"), frames, **options)).max() < 1e-3
+
+
+@pytest.mark.parametrize("card", ["T4", "L4", "H100"])
+def test_every_card_holds_two_tiles_and_gives_the_same_bits(card):
+    device, frames = open_device("emulated", **CARDS[card]), panning(2, 61, 131)
+    expected = flow_on(open_device("emulated"), frames, **QUICK)
+    np.testing.assert_array_equal(flow_on(device, frames, **QUICK), expected)
+    tiled = tiled_twin(device)
+    np.testing.assert_array_equal(flow_on(tiled, frames, **QUICK), expected)
+    assert tiled.levels._blocks_per_processor("tvl1_tiled.iterate", 16, tiled.levels.tile_groups) == 2
+
+
+@given(iterations=st.integers(1, 23), epsilon=st.sampled_from([0.01, 0.03, 0.1, 10]), seed=st.integers(0, 99))
+def test_both_kernels_stop_at_the_same_iteration(cuda_device, iterations, epsilon, seed):
+    frames = np.concatenate([panning(2, 45, 70, seed=seed), panning(1, 45, 70, seed=seed)[:, ::-1]])
+    options = {"preset": "denseflow", "scales": 1, "warps": 2, "iterations": iterations, "epsilon": epsilon}
+    flow = flow_on(tiled_twin(cuda_device), frames, **options)
+    np.testing.assert_array_equal(flow, flow_on(cuda_device, frames, **options))
+
+
+@pytest.mark.parametrize(("iterations", "most_launches", "waits"), [(300, 76, 0), (10_000, 128, 1)])
+def test_the_tiled_stop_test_takes_one_launch_for_four_iterations_and_seldom_waits(iterations, most_launches, waits):
+    device = tiled_twin(open_device("emulated"))
+    flow_on(device, panning(2, 20, 30), preset="denseflow", scales=1, warps=1, iterations=iterations)
+    traffic = device.runtime.traffic
+    assert traffic.launches.total() <= most_launches + 5 and traffic.waits == waits
 
 
 @pytest.mark.parametrize("preset", PRESETS)

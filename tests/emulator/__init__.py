@@ -20,6 +20,12 @@ from flowprep.devices.cuda.sources import load_source
 
 HERE = Path(__file__).parent
 ONE_LAUNCH_AT_A_TIME = threading.Lock()
+CARDS = {
+    "T4": {"processors": 40, "shared_bytes": 64 << 10},
+    "L4": {"processors": 58, "shared_bytes": 99 << 10},
+    "A10": {"processors": 72, "shared_bytes": 99 << 10},
+    "H100": {"processors": 132, "shared_bytes": 227 << 10},
+}
 
 
 class DeviceArray(np.ndarray):
@@ -71,8 +77,8 @@ class ArrayModule(types.ModuleType):
 
 
 @cache
-def compiled(file):
-    code = load_source(file).code
+def compiled(file, shared_planes):
+    code = load_source(file, shared_planes).code
     names = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(', code)
     entry = 'extern "C" bool run_{0}(int* h, void** a, int* s, int n) {{ return emulate::run({0}, h, a, s, n); }}\n'
     text = (HERE / "cuda.hpp").read_text() + code + "".join(map(entry.format, names))
@@ -102,7 +108,9 @@ class EmulatedRuntime:
         self._launching_thread = None
 
     def blocks_per_processor(self, kernel, block, shared_bytes):
-        return min(512 // block, self.limits.shared_bytes_per_block // max(shared_bytes, 1))
+        """By registers, as TV-L1's kernels use them, and by shared memory, of which the system takes 1 KB a block."""
+        threads = 512 if self.limits.shared_planes > 2 else 384
+        return min(threads // block, (self.limits.shared_bytes_per_block + 1024) // (shared_bytes + 1024))
 
     def launch(self, kernel, grid, block, args, shared_bytes):
         self.traffic.launches[kernel] += 1
@@ -120,7 +128,7 @@ class EmulatedRuntime:
         sizes = np.array([value.nbytes for value in values], np.int32)
         file, name = kernel.split(".")
         with ONE_LAUNCH_AT_A_TIME:
-            run = getattr(compiled(file), f"run_{name}")
+            run = getattr(compiled(file, self.limits.shared_planes), f"run_{name}")
             run.restype = ctypes.c_bool
             assert run(shape.ctypes, pointers.ctypes, sizes.ctypes, len(values)), f"{kernel} takes other arguments"
 

@@ -22,6 +22,13 @@ class Limits(NamedTuple):
     processors: int
     shared_bytes_per_block: int
 
+    @property
+    def shared_planes(self) -> int:
+        """How many planes of TV-L1's data term lie in shared memory: as many as leave room for full blocks."""
+        if self.shared_bytes_per_block >= 132 << 10:  # A100, H100
+            return 4
+        return 3 if self.shared_bytes_per_block > 64 << 10 else 2  # A10, L4 and RTX 30 to 50; T4 and RTX 20
+
 
 class Runtime(Protocol):
     xp: Any
@@ -110,7 +117,7 @@ class CupyRuntime:
         if kernel not in self._functions:
             file, name = kernel.split(".")
             if file not in self._modules:
-                source = load_source(file)
+                source = load_source(file, self.limits.shared_planes)
                 self._modules[file] = self.xp.RawModule(code=source.code, options=source.options)
             function = self._modules[file].get_function(name)
             function.max_dynamic_shared_size_bytes = self.limits.shared_bytes_per_block

@@ -1,7 +1,7 @@
 """Launching one TV-L1 level: on the resident kernel if the device can hold a pair, else on the tiled one."""
 
 import threading
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,16 @@ import numpy as np
 from flowprep.devices.base import Array
 from flowprep.devices.cuda.runtime import Runtime
 from flowprep.devices.level import Level
-from flowprep.slicing import slices
+from flowprep.slicing import ceil_div, slices
 
 ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
-_MOST_THREADS = 512
-_TILE_LANES = _TILE_GROUPS = 16
+_MOST_THREADS = {4: 512, 3: 512, 2: 384}  # by the number of shared planes, likewise
+_PROGRESS_INTS = 7  # likewise
+_TILE_LANES = 16
+_LAUNCHES_PER_POLL = 128  # a launch that finds nothing to do is cheaper than a wait, unless there are very many
 _TILED_SCRATCH_BYTES = 1 << 30
 _FIXED, _CONVERGING = "tvl1_resident.fixed_level", "tvl1_resident.converging_level"
+_ITERATE = "tvl1_tiled.iterate"
 _LEVEL = np.dtype(
     [(name, {int: "i4", bool: "?", float: "f4"}[kind]) for name, kind in Level.__annotations__.items()]
     + [(name, "i4") for name in ("coarse_width", "coarse_height", "lanes", "groups")]
@@ -32,12 +35,7 @@ class Bands(NamedTuple):
 
 
 def _threads(lanes: int, groups: int) -> int:
-    return -(-lanes * groups // 32) * 32
-
-
-def _shared_bytes(lanes: int, groups: int) -> int:
-    planes, edge, scratch = 32 * (72 * ROWS + 32), 1024, 76
-    return _threads(lanes, groups) // 32 * planes + -(-lanes // 32) * edge + scratch
+    return 32 * ceil_div(lanes * groups, 32)
 
 
 def _describe(level: Level, coarse: Array, lanes: int, groups: int) -> Any:
@@ -84,15 +82,25 @@ class LevelSolver:
         self.use_resident &= not stalled
         return stalled
 
+    def _shared_bytes(self, lanes: int, groups: int) -> int:
+        """A block's Planes, Edges and Scratch."""
+        per_thread = 16 * ROWS * self.runtime.limits.shared_planes + 32 + 8 * ROWS
+        return _threads(lanes, groups) * per_thread + ceil_div(lanes, 32) * 1024 + 76
+
+    def _blocks_per_processor(self, kernel: str, lanes: int, groups: int) -> int:
+        shared_bytes = self._shared_bytes(lanes, groups)
+        if shared_bytes > self.runtime.limits.shared_bytes_per_block:
+            return 0
+        return self.runtime.blocks_per_processor(kernel, _threads(lanes, groups), shared_bytes)
+
     def _choose_bands(self, width: int, height: int) -> Bands | None:
         """The shape that takes the least of the device per pair."""
-        lanes, limits = -(-width // 4), self.runtime.limits
+        lanes, limits = ceil_div(width, 4), self.runtime.limits
+        most_groups = min(_MOST_THREADS[limits.shared_planes] // lanes, ceil_div(height, ROWS))
         costs = {}
-        for groups in range(1, min(_MOST_THREADS // lanes, -(-height // ROWS)) + 1):
-            if _shared_bytes(lanes, groups) > limits.shared_bytes_per_block:
-                break
-            count = -(-height // (groups * ROWS))
-            blocks = self.runtime.blocks_per_processor(_FIXED, _threads(lanes, groups), _shared_bytes(lanes, groups))
+        for groups in range(1, most_groups + 1):
+            count = ceil_div(height, groups * ROWS)
+            blocks = self._blocks_per_processor(_FIXED, lanes, groups)
             if count <= blocks * limits.processors:
                 # Only whole pairs make progress. The other two factors were fitted to timings on an H200.
                 at_once = blocks * limits.processors // count
@@ -100,6 +108,13 @@ class LevelSolver:
                 alone = 1.08 if blocks == 1 else 1  # nothing else runs while a lone block waits at a barrier
                 costs[Bands(lanes, groups, count)] = mail * alone / at_once
         return min(costs, key=costs.__getitem__, default=None)
+
+    @cached_property
+    def tile_groups(self) -> int:
+        """Of the tallest tile that a multiprocessor holds twice, so that one can load while the other iterates."""
+        tallest = _MOST_THREADS[self.runtime.limits.shared_planes] // 2 // _TILE_LANES
+        whole_warps = range(tallest, 4, -2)
+        return next((n for n in whole_warps if self._blocks_per_processor(_ITERATE, _TILE_LANES, n) >= 2), tallest)
 
     def _solve_resident(
         self, level: Level, bands: Bands, images: Array, pairs: Array, coarse: Array, flow: Array
@@ -122,31 +137,35 @@ class LevelSolver:
             self._local.flag,
         )
         kernel = _CONVERGING if level.tolerance else _FIXED
-        self.runtime.launch(kernel, (blocks,), _threads(lanes, groups), args, _shared_bytes(lanes, groups))
+        self.runtime.launch(kernel, (blocks,), _threads(lanes, groups), args, self._shared_bytes(lanes, groups))
 
     def _solve_tiled(self, level: Level, images: Array, pairs: Array, coarse: Array, flow: Array) -> None:
-        xp, count, pitch = self.xp, len(pairs), -(-level.width // 4) * 4
-        lanes, groups = _TILE_LANES, _TILE_GROUPS
-        across = max(1, -(-(level.width - 2 * HALO) // (4 * lanes - 2 * HALO)))
-        tiles = across * max(1, -(-(level.height - 2 * HALO) // (ROWS * groups - 2 * HALO)))
+        xp, count, pitch = self.xp, len(pairs), 4 * ceil_div(level.width, 4)
+        lanes, groups = _TILE_LANES, self.tile_groups
+        across = max(1, ceil_div(level.width - 2 * HALO, 4 * lanes - 2 * HALO))
+        down = max(1, ceil_div(level.height - 2 * HALO, ROWS * groups - 2 * HALO))
         state = xp.empty((2, count, 6, level.height, pitch), np.float32)
         data = xp.empty((count, 3, level.height, pitch), np.float32)
-        progress, changes = xp.zeros((count, 5), np.int32), xp.empty((count, tiles), np.float32)
-        described, pixel_blocks = _describe(level, coarse, lanes, groups), -(-pitch * level.height // 256)
+        progress = xp.zeros((count, _PROGRESS_INTS), np.int32)
+        changes = xp.empty((count, across * down, HALO // 2), np.float32)
+        described = _describe(level, coarse, lanes, groups)
 
-        def launch(name: str, *args: Any, blocks: int = pixel_blocks, threads: int = 256, shared: int = 0) -> None:
-            args = tuple(np.int32(arg) if isinstance(arg, int) else arg for arg in args)
-            self.runtime.launch(f"tvl1_tiled.{name}", (blocks, count), threads, (described, *args), shared)
+        def on_each_pixel(name: str, *args: Array) -> None:
+            grid = (ceil_div(pitch * level.height, 256), count)
+            self.runtime.launch(f"tvl1_tiled.{name}", grid, 256, (described, *args), 0)
 
-        launch("start", coarse, state)
-        # A launch runs HALO iterations, or fewer if the stop test falls due, which it does at most every second one.
-        most_launches = -(-level.iterations // (2 if level.tolerance else HALO))
-        for warp in range(level.warps):
-            launch("linearise", images, pairs, state, progress, data)
-            for number in range(most_launches):
-                args = (warp + number > 0, across, state, data, progress, changes)
-                launch("iterate", *args, blocks=tiles, threads=lanes * groups, shared=_shared_bytes(lanes, groups))
-                launch("advance", tiles, changes, progress, blocks=1, threads=32)
-                if level.tolerance and number % 8 == 7 and not self.runtime.download_later(progress)()[:, 0].any():
+        iterate_args = (described, np.int32(across), state, data, progress, changes)
+        shared_bytes = self._shared_bytes(lanes, groups)
+        may_stop = level.tolerance > 0
+        most_launches = ceil_div(level.iterations, HALO) + may_stop  # stopping within a launch takes another
+        on_each_pixel("start", coarse, state)
+        for _ in range(level.warps):
+            on_each_pixel("linearise", images, pairs, state, progress, data)
+            for number in range(1, most_launches + 1):
+                self.runtime.launch(_ITERATE, (across * down, count), lanes * groups, iterate_args, shared_bytes)
+                if may_stop and number % _LAUNCHES_PER_POLL == 0 and not self._has_iterations_left(progress):
                     break
-        launch("finish", state, progress, flow)
+        on_each_pixel("finish", state, progress, flow)
+
+    def _has_iterations_left(self, progress: Array) -> bool:
+        return bool(self.runtime.download_later(progress)()[:, 0].any())
