@@ -35,7 +35,7 @@ def test_a_wrong_solver_is_not_timed(monkeypatch):
 @pytest.mark.parametrize("slow", ["decode", "solve", "compress", "write"])
 def test_the_slow_stage_is_named(device, slow):
     rates = {stage: Rate(1e6, 0, 0) for stage in ("decode", "solve", "correct", "compress", "write")}
-    assert _limit(rates | {slow: Rate(10, 0, 0)}, device, device.can_deflate)[0] == slow
+    assert _limit(rates | {slow: Rate(10, 0, 0)}, device)[0] == slow
 
 
 def test_the_standard_workload_has_4620_pairs():

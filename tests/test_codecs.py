@@ -14,7 +14,6 @@ from flowprep.errors import DamagedStoreError
 from flowprep.export.images import grey_levels
 from flowprep.store.codecs import FLOW_CODECS, WHOLE
 from flowprep.store.codecs.base import inflate
-from flowprep.store.codecs.packed import compress_on_device
 from flowprep.store.quantising import step_px
 from flowprep.video.decode import read_video
 from tests.support import DATA
@@ -63,8 +62,8 @@ def test_any_int16_field_of_any_size_survives_packing(device, height, width, spr
     fields = np.stack([smooth, around_huge, extremes, random.integers(-32768, 32768, shape), np.zeros(shape, int)])
     fields = fields.astype(np.int16)
     items = np.stack([planes_of(field) for field in fields])
-    if device.can_deflate:
-        items = compress_on_device(device, device.upload(items))()
+    if device.can_compress:
+        items = FLOW_CODECS["packed"].compress_on_device(device, device.upload(items))()
     for field, item in zip(fields, items, strict=True):
         data = FLOW_CODECS["packed"].encode(item)
         assert np.array_equal(decode("packed", data, 1, shape), field)

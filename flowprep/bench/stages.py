@@ -56,7 +56,6 @@ def bench(
     settings = request.resolve(None)
     (method,), stacks = method_specs(settings.methods).values(), sorted(settings.requested)
     strides, device = [stack.stride for stack in stacks], get_device(device_name, threads=1)
-    compresses_on_gpu = FLOW_CODECS[settings.codec].compresses_on(device)
     threads = cv2.getNumThreads()
     cv2.setNumThreads(0)
     try:
@@ -72,7 +71,7 @@ def bench(
             rates["solve"] = solver_rate(device, [method], affordable, strides, repeats)
             sampled = clips if len(affordable[0]) == len(clips[0]) else affordable
             rates |= _after_solving(device, method, sampled, stacks, settings, folder, repeats)
-            limit, capacity = _limit(rates, device, compresses_on_gpu)
+            limit, capacity = _limit(rates, device)
             jobs = _jobs_for(seconds * capacity, sources, settings)
             rates["end to end"] = _end_to_end(jobs, settings, device, folder, min(repeats, 3))
             peers = opencv_rates(clips, strides, min(repeats, 3))
@@ -90,7 +89,7 @@ def bench(
             "preset": settings.methods[method.name]["preset"],
             "codec": settings.codec,
         },
-        "compresses_on_gpu": compresses_on_gpu,
+        "compresses_on_gpu": device.can_compress,
         "known_shift_error_px": error_px,
         "pairs_per_second": {stage: rates[stage]._asdict() for stage in STAGES},
         "opencv_tvl1_pairs_per_second": {kind: rate._asdict() for kind, rate in peers.items()},
@@ -154,7 +153,7 @@ def _after_solving(
         return codec.pack(device, correction, flow, step)()
 
     packed, rates = pack(), {"correct": measure(quantise, len(flow), repeats)}
-    compress = pack if codec.compresses_on(device) else lambda: list(map(codec.encode, packed))
+    compress = pack if device.can_compress else lambda: list(map(codec.encode, packed))
     rates["compress"] = measure(compress, len(packed), repeats)
     items = list(map(codec.encode, packed))
     rounds = min(math.ceil(_WRITE_BYTES / sum(map(len, items))), math.ceil(10_000 / len(items)))
@@ -181,9 +180,9 @@ def _open_store(path: Path, settings: Settings) -> Iterator[Destination]:
         yield replace(destination, binding=Binding(settings, [], revision=0))
 
 
-def _limit(rates: dict[str, Rate], device: Device, compresses_on_gpu: bool) -> tuple[str, float]:
+def _limit(rates: dict[str, Rate], device: Device) -> tuple[str, float]:
     """The stage that takes most of the scarcest resource, and the rate that the resource allows."""
-    on_device = [] if device.kind == "cpu" else ["solve", "correct", *(["compress"] if compresses_on_gpu else [])]
+    on_device = [] if device.kind == "cpu" else ["solve", "correct", "compress"]
     on_cores = [stage for stage in ("decode", "solve", "correct", "compress") if stage not in on_device]
     resources = [(on_cores, count_cores()), (["write"], 1)]
     resources += [(on_device, max(1, len(visible_gpus())))] if device.kind == "cuda" else []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 import cv2
 import h5py
@@ -15,8 +16,10 @@ import numpy as np
 from flowprep.correction import Correction
 from flowprep.denseflow.markers import mark_done, marker_path
 from flowprep.denseflow.options import Options
+from flowprep.denseflow.png import png_files_later
 from flowprep.devices import Array, Device
-from flowprep.export.images import grey_levels, png_pixels, write_image
+from flowprep.devices.base import Once
+from flowprep.export.images import JPEG_QUALITY, grey_levels, png_pixels, write_image
 from flowprep.pipeline.jobs import Clip
 from flowprep.store.keys import FRAMES, StackKey
 
@@ -40,20 +43,27 @@ class FileSink:
         self.output, self.scratch, self.options, self.markers = output, scratch, options, markers
         self.hdf5_files: dict[str, h5py.File] = {}
 
-    def pack(self, device: Device, correction: Correction, flow: Array) -> Callable[[], np.ndarray]:
-        if self.options.save_type == "jpg":
-            return device.download_later(grey_levels(flow, self.options.bound, device.xp))
-        return device.download_later(png_pixels(flow, device.xp) if self.options.save_type == "png" else flow)
+    def pack(self, device: Device, correction: Correction, flow: Array) -> Callable[[], Any]:
+        """A field's item is its images or, from a device that compresses, their files. For HDF5 it is the flow."""
+        if self.options.writes_hdf5:
+            return device.download_later(flow)
+        is_png = self.options.save_type == "png"
+        images = png_pixels(flow, device.xp)[:, None] if is_png else grey_levels(flow, self.options.bound, device.xp)
+        if not device.can_compress:
+            return device.download_later(images)
+        per_field = images.shape[1]
+        in_a_row = images.reshape(-1, *images.shape[2:])
+        files = png_files_later(device, in_a_row) if is_png else device.jpeg_later(in_a_row, JPEG_QUALITY)
+        return Once(lambda: [files()[first : first + per_field] for first in range(0, len(files()), per_field)])
 
-    def encode(self, clip: Clip, stack: StackKey, start: int, items: np.ndarray) -> np.ndarray | None:
+    def encode(self, clip: Clip, stack: StackKey, start: int, items: Any) -> np.ndarray | None:
         """Images are written here, on many threads. HDF5 has one lock, so its fields are passed on."""
         if self.options.writes_hdf5:
             return items.copy()
         staged = self._staged(clip)
         for field, item in enumerate(items, start):
-            names = self.options.names(field)
-            images = [cv2.cvtColor(item, cv2.COLOR_RGB2BGR)] if stack.kind is FRAMES else item if names[1:] else [item]
-            for name, image in zip(names, images):
+            images = [cv2.cvtColor(item, cv2.COLOR_RGB2BGR)] if stack.kind is FRAMES else item
+            for name, image in zip(self.options.names(field), images):
                 write_image(f"{staged}/{name}", image)
         return None
 

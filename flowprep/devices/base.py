@@ -44,7 +44,7 @@ class Device(ABC):
     xp: Any  # the array module
     batch_pixels: int  # this many pixels' worth of pairs keep the device busy
     most_frame_sizes = 1  # how many frame sizes may each be filling a batch at once
-    can_deflate = False  # whether it compresses fields itself, which spares the host's cores
+    can_compress = False  # whether it compresses fields itself, which spares the host's cores
 
     @abstractmethod
     def run(
@@ -99,9 +99,13 @@ class Device(ABC):
         """`release_memory`, if the cached blocks are so many that other users of the device may run short."""
 
     def deflate_later(self, images: Array, sizes: Array, row_bytes: int) -> Callable[[], list[bytes]]:
-        """Where `can_deflate`: start on a zlib stream for the first `sizes` bytes of each of (N, bytes) uint8 `images`.
+        """If it `can_compress`: start a zlib stream of the first `sizes` bytes of each of (N, bytes) uint8 `images`.
 
         Bytes are matched with the one before and, unless `row_bytes` is 0, with those a row above.
         Any thread may call the result, which waits for the streams.
         """
+        raise NotImplementedError
+
+    def jpeg_later(self, images: Array, quality: int) -> Callable[[], list[bytes]]:
+        """Likewise, a grey JPEG file for each of (N, H, W) uint8 `images`."""
         raise NotImplementedError

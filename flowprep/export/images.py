@@ -7,7 +7,7 @@ import numpy as np
 
 from flowprep.devices import Array
 
-_JPEG_QUALITY = 95
+JPEG_QUALITY = 95
 _LARGEST_PNG_BOUND_PX = 1020
 
 
@@ -39,9 +39,10 @@ def step_mark(step: int) -> str:
     return "" if step in (0, 1) else f"_p{step}" if step > 0 else f"_m{-step}"
 
 
-def write_image(path: str, image: np.ndarray) -> None:
-    """Save a grey or BGR image as .jpg or .png. Unlike `cv2.imwrite`, it raises OSError and takes any name."""
+def write_image(path: str, image: np.ndarray | bytes) -> None:
+    """Save a grey or BGR image, or its finished file, as .jpg or .png. Unlike `cv2.imwrite`, it raises OSError."""
     suffix = path[-4:]
-    data = cv2.imencode(suffix, image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY] if suffix == ".jpg" else [])[1]
+    options = [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY] if suffix == ".jpg" else []
+    data = image if isinstance(image, bytes) else cv2.imencode(suffix, image, options)[1].data
     with open(path, "wb") as file:
-        file.write(data.data)
+        file.write(data)

@@ -122,7 +122,7 @@ def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
         if not error_px <= _MOST_ERROR_PX:
             return f"{method.name} ({method.preset}) misses a known motion by {error_px:.2f} px"
         for codec in FLOW_CODECS.values():
-            if codec.compresses_on(device) and not _survives(codec, device, batch.flow):
+            if not _survives(codec, device, batch.flow):
                 return "a field that it encodes does not decode to the same flow"
     return None
 
@@ -169,4 +169,5 @@ def _survives(codec: FlowCodec, device: Device, flow: Array) -> bool:
         codec.decode(codec.encode(packed[0]), _STEP_PX, _HEIGHT, _WIDTH, WHOLE, decoded)
     except DamagedStoreError:
         return False
-    return bool(np.abs(decoded - device.download(flow)[0]).max() <= 0.51 * _STEP_PX)
+    errors_px = np.abs(decoded - device.download(flow)[0])
+    return bool(errors_px.max() <= 0.51 * _STEP_PX if codec.is_lossless else errors_px.mean() <= _MOST_ERROR_PX)

@@ -11,6 +11,7 @@ import numpy as np
 
 from flowprep.devices import is_on_gpu
 from flowprep.devices.base import Array, Device, Once, Part, Result
+from flowprep.devices.cuda import jpeg
 from flowprep.devices.cuda import runtime as runtimes
 from flowprep.devices.cuda.deflate import deflate
 from flowprep.devices.cuda.tvl1 import LevelSolver
@@ -39,7 +40,7 @@ class _ThreadState(threading.local):
 class CudaDevice(Device):
     kind = "cuda"
     most_frame_sizes = 16
-    can_deflate = True
+    can_compress = True
 
     def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:
         self.runtime, self.xp, self.description = runtime, runtime.xp, runtime.name
@@ -128,6 +129,11 @@ class CudaDevice(Device):
 
     def deflate_later(self, images: Array, sizes: Array, row_bytes: int) -> Callable[[], list[bytes]]:
         return self.download_pieces_later(*deflate(self, images, sizes, row_bytes))
+
+    def jpeg_later(self, images: Array, quality: int) -> Callable[[], list[bytes]]:
+        _, height, width = images.shape
+        coded = self.download_pieces_later(*jpeg.code_images(self, images, quality))
+        return Once(lambda: jpeg.files_of(coded(), height, width, quality))
 
 
 def _warn_of_stalling() -> None:

@@ -47,10 +47,19 @@ class FlowCodec(Codec):
 
         An item is a field's (2, 2, H, W) low and high bytes or, where the device compresses, the encoded field.
         """
-        return device.download_later(correction.quantise(device, flow, step_px))
+        planes = correction.quantise(device, flow, step_px)
+        return self.compress_on_device(device, planes) if device.can_compress else device.download_later(planes)
 
-    def compresses_on(self, device: Device) -> bool:
-        return False
+    def encode(self, item: np.ndarray | bytes) -> bytes:
+        return item if isinstance(item, bytes) else self.compress_on_host(item)
+
+    @abstractmethod
+    def compress_on_host(self, planes: np.ndarray) -> bytes:
+        """Encode one field's (2, 2, H, W) low and high bytes."""
+
+    @abstractmethod
+    def compress_on_device(self, device: Device, planes: Array) -> Callable[[], list[bytes]]:
+        """Start encoding (N, 2, 2, H, W) low and high bytes. Calling the result waits for the N encoded fields."""
 
 
 def inflate(data: Encoded) -> bytes:

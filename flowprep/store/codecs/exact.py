@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import deflate
 import numpy as np
 from isal import isal_zlib
 
-from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
 from flowprep.store.codecs.base import Crop, Encoded, FlowCodec, inflate
@@ -19,18 +17,13 @@ class Exact(FlowCodec):
     is_lossless = True
     is_hdf5_chunk = True
 
-    def compresses_on(self, device: Device) -> bool:
-        return device.can_deflate
+    def compress_on_host(self, planes: np.ndarray) -> bytes:
+        return isal_zlib.compress(planes.data, 1)
 
-    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Callable[[], Any]:
-        if not self.compresses_on(device):
-            return super().pack(device, correction, flow, step_px)
-        images = correction.quantise(device, flow, step_px).reshape(len(flow), -1)
+    def compress_on_device(self, device: Device, planes: Array) -> Callable[[], list[bytes]]:
+        images = planes.reshape(len(planes), -1)
         sizes = device.xp.full(len(images), images.shape[1], np.int32)
-        return device.deflate_later(images, sizes, row_bytes=flow.shape[-1])
-
-    def encode(self, item: np.ndarray | bytes) -> bytes:
-        return item if isinstance(item, bytes) else isal_zlib.compress(item.data, 1)
+        return device.deflate_later(images, sizes, row_bytes=planes.shape[-1])
 
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         try:

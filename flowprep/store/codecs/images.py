@@ -1,10 +1,12 @@
-"""Fields and frames as JPEG files, through OpenCV."""
+"""Fields and frames as JPEG files, through OpenCV or a GPU."""
 
 import struct
+from collections.abc import Callable
 
 import cv2
 import numpy as np
 
+from flowprep.devices import Array, Device
 from flowprep.errors import DamagedStoreError
 from flowprep.slicing import ceil_div
 from flowprep.store.codecs.base import Crop
@@ -27,6 +29,25 @@ def encode_field(planes: np.ndarray) -> bytes:
         levels[height:] = levels[height - 1]
         ranges += [low, level]
     return _RANGES.pack(*ranges) + _to_jpeg(image.reshape(-1, width), _FLOW_QUALITY)
+
+
+def encode_fields_later(device: Device, planes: Array) -> Callable[[], list[bytes]]:
+    """`encode_field` for a batch on a GPU. Calling the result waits for it."""
+    xp, (count, _, _, height, width) = device.xp, planes.shape
+    steps = planes[:, 1].astype(np.int16) << 8 | planes[:, 0]
+    components = steps.reshape(count, 2, -1)
+    low, high = components.min(axis=2).astype(np.float32), components.max(axis=2).astype(np.float32)
+    level = xp.maximum(1, (high - low) / 255)
+    low = level * xp.rint(low / level)
+    levels = steps - low[:, :, None, None]
+    levels /= level[:, :, None, None]
+    xp.clip(xp.rint(levels, out=levels), 0, 255, out=levels)
+    images = xp.empty((count, 2, ceil_div(height, _BLOCK_PX) * _BLOCK_PX, width), np.uint8)
+    images[:, :, :height] = levels
+    images[:, :, height:] = levels[:, :, -1:]
+    ranges = device.download_later(xp.stack([low, level], axis=2))
+    files = device.jpeg_later(images.reshape(count, -1, width), _FLOW_QUALITY)
+    return lambda: [_RANGES.pack(*each.flat) + file for each, file in zip(ranges(), files())]
 
 
 def decode_field(payload: memoryview, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:

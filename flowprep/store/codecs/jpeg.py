@@ -1,8 +1,12 @@
 """The lossy codecs: flow and frames as JPEG files, each behind a checksum."""
 
+from collections.abc import Callable
+
 import numpy as np
 from isal import isal_zlib
 
+from flowprep.devices import Array, Device
+from flowprep.devices.base import Once
 from flowprep.errors import DamagedStoreError
 from flowprep.store.codecs.base import Codec, Crop, Encoded, FlowCodec
 
@@ -16,10 +20,16 @@ class _SealedJpeg(Codec):
 
 
 class JpegFlow(_SealedJpeg, FlowCodec):
-    def encode(self, item: np.ndarray) -> bytes:
+    def compress_on_host(self, planes: np.ndarray) -> bytes:
         from flowprep.store.codecs.images import encode_field
 
-        return _sealed(encode_field(item))
+        return _sealed(encode_field(planes))
+
+    def compress_on_device(self, device: Device, planes: Array) -> Callable[[], list[bytes]]:
+        from flowprep.store.codecs.images import encode_fields_later
+
+        payloads = encode_fields_later(device, planes)
+        return Once(lambda: list(map(_sealed, payloads())))
 
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         from flowprep.store.codecs.images import decode_field

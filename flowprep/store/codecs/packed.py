@@ -1,12 +1,10 @@
 """The `packed` codec: the same int16 values as `exact` in half the bytes. docs/format.md has the layout."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from isal import isal_zlib
 
-from flowprep.correction import Correction
 from flowprep.devices import Array, Device
 from flowprep.devices.base import Once
 from flowprep.errors import DamagedStoreError
@@ -23,21 +21,28 @@ class Packed(FlowCodec):
     name = "packed"
     is_lossless = True
 
-    def compresses_on(self, device: Device) -> bool:
-        return device.can_deflate
-
-    def pack(self, device: Device, correction: Correction, flow: Array, step_px: float) -> Callable[[], Any]:
-        if not self.compresses_on(device):
-            return super().pack(device, correction, flow, step_px)
-        return compress_on_device(device, correction.quantise(device, flow, step_px))
-
-    def encode(self, item: np.ndarray | bytes) -> bytes:
-        if isinstance(item, bytes):
-            return item
+    def compress_on_host(self, planes: np.ndarray) -> bytes:
         from flowprep.devices.cpu.packed import split
 
-        codes, escapes = (isal_zlib.compress(stream.data, 1, _WINDOW_BITS) for stream in split(item))
+        codes, escapes = (isal_zlib.compress(stream.data, 1, _WINDOW_BITS) for stream in split(planes))
         return _joined(codes, escapes)
+
+    def compress_on_device(self, device: Device, planes: Array) -> Callable[[], list[bytes]]:
+        xp, (count, _, _, height, width) = device.xp, planes.shape
+        values = 2 * height * width
+        groups = ceil_div(values, _GROUP)
+        counts = xp.empty((count, 2, groups), np.int32)
+        device.run("packed.count_escapes", planes, height, width, groups, counts, items=(groups, count))
+        sums = device.upload(xp.cumsum(counts, axis=2, dtype=np.int32))
+
+        codes = xp.empty((count, groups * _GROUP // _CODES_PER_BYTE), np.uint8)
+        escapes = xp.empty((count, _MOST_ESCAPE_BYTES * values), np.uint8)
+        device.run("packed.write_streams", planes, height, width, groups, sums, codes, escapes, items=(groups, count))
+        code_sizes = xp.full(count, ceil_div(values, _CODES_PER_BYTE), np.int32)
+        escape_sizes = sums[:, 0, -1] + 2 * sums[:, 1, -1]
+        deflated_codes = device.deflate_later(codes, code_sizes, row_bytes=0)
+        deflated_escapes = device.deflate_later(escapes, escape_sizes, row_bytes=0)
+        return Once(lambda: list(map(_joined, deflated_codes(), deflated_escapes())))
 
     def decode(self, data: Encoded, step_px: float, height: int, width: int, crop: Crop, out: np.ndarray) -> None:
         from flowprep.devices.cpu.packed import join
@@ -58,25 +63,6 @@ class Packed(FlowCodec):
 
     def bytes_per_pixel(self, detail: float) -> float:
         return min(0.23 * detail**0.32, 2.5)
-
-
-def compress_on_device(device: Device, planes: Array) -> Callable[[], list[bytes]]:
-    """Start encoding (N, 2, 2, H, W) low and high bytes. The result waits for the encoded fields."""
-    xp, (count, _, _, height, width) = device.xp, planes.shape
-    values = 2 * height * width
-    groups = ceil_div(values, _GROUP)
-    counts = xp.empty((count, 2, groups), np.int32)
-    device.run("packed.count_escapes", planes, height, width, groups, counts, items=(groups, count))
-    sums = device.upload(xp.cumsum(counts, axis=2, dtype=np.int32))
-
-    codes = xp.empty((count, groups * _GROUP // _CODES_PER_BYTE), np.uint8)
-    escapes = xp.empty((count, _MOST_ESCAPE_BYTES * values), np.uint8)
-    device.run("packed.write_streams", planes, height, width, groups, sums, codes, escapes, items=(groups, count))
-    code_sizes = xp.full(count, ceil_div(values, _CODES_PER_BYTE), np.int32)
-    escape_sizes = sums[:, 0, -1] + 2 * sums[:, 1, -1]
-    deflated_codes = device.deflate_later(codes, code_sizes, row_bytes=0)
-    deflated_escapes = device.deflate_later(escapes, escape_sizes, row_bytes=0)
-    return Once(lambda: list(map(_joined, deflated_codes(), deflated_escapes())))
 
 
 def _joined(codes: bytes, escapes: bytes) -> bytes:
