@@ -21,6 +21,7 @@ from flowprep.video.pictures import (
     has_approximate_colours,
     is_deep,
 )
+from flowprep.video.skipping import SkippedFrame, Skipper
 from flowprep.video.sources import Place
 
 _WHOLE_FILE_DURATION = ("matroska,webm", "flv")
@@ -90,16 +91,22 @@ class Container(FrameSource):
     def estimated_frames(self) -> int:
         return self._stream.frames or round((self._file.duration or 0) / av.time_base * self.fps)
 
-    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, float | None]]:
+    def frames(self, on_progress: OnProgress, fps: float | None) -> Iterator[tuple[Picture | None, float | None]]:
+        tick = float(self._stream.time_base or 0)
         if self._decoder.format and is_deep(self._decoder.format):
-            self.brightness = choose_brightness(deep_pixels(frame) for frame in self._decoded(_Tally(), on_progress))
+            every_frame = self._decoded(_Tally(), on_progress, Skipper(self._decoder, tick, None))
+            self.brightness = choose_brightness(map(deep_pixels, every_frame))
             self._rewind()
         # AVI stores no presentation times, only time slots. Where frames are reordered, FFmpeg's guesses at the
         # times are out of order, but the slots in which frames leave the decoder are not.
         uses_slots = self._file.format.name == "avi" and self._decoder.has_b_frames
-        tally, scalers, tick = _Tally(), Scalers(), float(self._stream.time_base or 0)
+        tally, scalers = _Tally(), Scalers()
         last_tags, orientation, slots = None, Orientation(), _Slots()
-        for frame in self._decoded(tally, on_progress):
+        skipper = Skipper(self._decoder, tick, None if uses_slots else fps)
+        for frame in self._decoded(tally, on_progress, skipper):
+            if isinstance(frame, SkippedFrame):
+                yield None, frame.pts * tick
+                continue
             tags = (frame.rotation, frame.interlaced_frame, frame.color_trc, frame.colorspace)
             if tags != last_tags:  # reading the matrix of every frame would leave each to the garbage collector
                 last_tags = tags
@@ -110,12 +117,12 @@ class Container(FrameSource):
         self.has_empty_slots = slots.has_gap
         self._check_whole(tally)
 
-    def _decoded(self, tally: _Tally, on_progress: OnProgress) -> Iterator[Any]:
+    def _decoded(self, tally: _Tally, on_progress: OnProgress, skipper: Skipper) -> Iterator[Any]:
         """Which frames a bad packet takes with it depends on the threads, so after one it starts again with one."""
         given = 0
         while True:
             try:
-                for frame in self._one_pass(tally):
+                for frame in self._one_pass(tally, skipper):
                     on_progress()
                     if tally.frames > given:
                         given += 1
@@ -126,7 +133,7 @@ class Container(FrameSource):
                 self._threads = 1
                 self._rewind()
 
-    def _one_pass(self, tally: _Tally) -> Iterator[Any]:
+    def _one_pass(self, tally: _Tally, skipper: Skipper) -> Iterator[Any]:
         stream = self._stream
         # Matroska and FLV declare only the longest stream's duration, so there every stream's end counts.
         watched = list(self._file.streams) if self._file.format.name in _WHOLE_FILE_DURATION else [stream]
@@ -138,26 +145,30 @@ class Container(FrameSource):
                     tally.start_seconds = min(tally.start_seconds, stamp * tick)
                     tally.end_seconds = max(tally.end_seconds, (stamp + (packet.duration or 0)) * tick)
                 if packet.stream is stream:
-                    for frame in self._frames_of(packet, tally):
+                    for frame in self._frames_of(packet, tally, skipper):
                         tally.frames += 1
                         tally.concealed_frames += frame.is_corrupt
                         yield frame
+            skipper.finish()
         except av.FFmpegError as error:
+            skipper.stop()
             if isinstance(error, OSError):
                 raise VideoError("read", f"reading failed after frame {tally.frames}: {error.strerror}") from None
             raise VideoError(
                 "decode", f"it is damaged or truncated after frame {tally.frames}: {error.strerror}"
             ) from None
 
-    def _frames_of(self, packet: Any, tally: _Tally) -> list[Any]:
+    def _frames_of(self, packet: Any, tally: _Tally, skipper: Skipper) -> list[Any]:
         tally.packets += packet.size > 0
         tally.hidden_packets += packet.is_discard
         tally.has_lost_data |= packet.is_corrupt
+        skipper.before(packet)
         try:
-            return packet.decode()
+            return skipper.with_skipped(packet.decode())
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
+            skipper.stop()
             if self._threads > 1:
                 raise _BadPacketError from None
             tally.bad_packets += 1

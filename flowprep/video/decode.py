@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from flowprep.limits import MAX_FRAMES, check_flow_size
 from flowprep.video.container import Container
 from flowprep.video.convert import convert
 from flowprep.video.folder import FrameFolder
-from flowprep.video.frame_source import DEFAULT_FPS, FrameSource, OnProgress
+from flowprep.video.frame_source import DEFAULT_FPS, FrameSource, OnProgress, SkippedTooMuchError
 from flowprep.video.geometry import GREY, Geometry, View, is_square
 from flowprep.video.pictures import Picture
 from flowprep.video.sources import FrameSet, Place, locate
@@ -63,30 +63,38 @@ def decode(
 
     Earlier frames are decoded and dropped, since seeking is not exact. Raises VideoError.
     """
-    try:
+    delivered = start
+
+    def one_pass(may_skip: bool) -> Iterator[list[np.ndarray]]:
+        nonlocal delivered
         with closing(open_source(place, geometry.fps, threads)) as source:
             pace = Pace(source.fps)
+            timed = with_times(source.frames(on_progress, geometry.fps if may_skip else None), pace)
             chunk: list[np.ndarray] = []
-            filled, has_changed_size = 0, False
-            for index, picture in enumerate(_frames(source, pace, geometry.fps, found, on_progress)):
+            filled, has_changed_size, previous = 0, False, None
+            for index, picture in enumerate(_frames(timed, pace, geometry.fps, found)):
                 on_progress()
                 if index == stop:
                     break
                 if index == 0:
                     _take_first(picture, source, geometry, found)
-                if index < start:
-                    continue
-                if picture.size != found.source_size and not has_changed_size:
+                if index >= start and not has_changed_size and picture.size != found.source_size:
                     has_changed_size = True
                     change = "from {}x{} to {}x{}".format(*found.source_size, *picture.size)
                     found.notes.append(f"size change: {change} at frame {index}; scaled to the first size")
+                if index < delivered:
+                    continue
                 chunk = chunk or _new_chunk(views, *found.size)
-                convert(picture, views, found.size, [frames[filled] for frames in chunk])
-                filled += 1
+                if filled and picture is previous:
+                    for frames in chunk:
+                        frames[filled] = frames[filled - 1]
+                else:
+                    convert(picture, views, found.size, [frames[filled] for frames in chunk])
+                filled, previous = filled + 1, picture
                 if filled == len(chunk[0]):
                     found.fps = geometry.fps or pace.fps
                     yield chunk
-                    chunk, filled = [], 0
+                    chunk, filled, delivered = [], 0, index + 1
             else:
                 found.notes += source.notes + pace.notes(geometry.fps)
                 found.choices["empty_slots"] = int(source.has_empty_slots)
@@ -94,6 +102,13 @@ def decode(
             found.fps = geometry.fps or pace.fps
             if filled:
                 yield [frames[:filled] for frames in chunk]
+
+    try:
+        with suppress(SkippedTooMuchError):
+            yield from one_pass(may_skip=True)
+            return
+        found.timestamps, found.source_frames, found.notes = array("d"), array("q"), []
+        yield from one_pass(may_skip=False)
     except OSError as error:
         raise VideoError("read", error.strerror or str(error)) from None
 
@@ -107,14 +122,15 @@ def read_video(
 
 
 def _frames(
-    source: FrameSource, pace: Pace, fps: float | None, found: Decoded, on_progress: OnProgress
+    timed: Iterator[tuple[Picture | None, float]], pace: Pace, fps: float | None, found: Decoded
 ) -> Iterator[Picture]:
-    timed = with_times(source.frames(on_progress), pace)
     if fps:
         rows = ((frame, i / fps, number) for i, (frame, number) in enumerate(resample(timed, pace, fps)))
     else:
         rows = ((frame, seconds, number) for number, (frame, seconds) in enumerate(timed))
     for frame, seconds, number in rows:
+        if frame is None:  # its stamp has turned out to be unusable
+            raise SkippedTooMuchError
         if len(found.timestamps) == MAX_FRAMES:
             raise VideoError("decode", f"it is past the limit of {MAX_FRAMES:,} frames; cut it in pieces")
         found.timestamps.append(seconds)

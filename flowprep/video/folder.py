@@ -34,7 +34,7 @@ class FrameFolder(FrameSource):
     def estimated_frames(self) -> int:
         return len(self.files)
 
-    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, None]]:
+    def frames(self, on_progress: OnProgress, fps: float | None) -> Iterator[tuple[Picture, None]]:
         if _read(self.files[0]).dtype != np.uint8:
             self.brightness = choose_brightness(self._deep_samples(on_progress))
         return ((_ImagePicture(file, self.brightness), None) for file in self.files)

@@ -10,6 +10,10 @@ DEFAULT_FPS = 25.0
 OnProgress = Callable[[], None]  # called often while work goes on, so that a hang can be told from it
 
 
+class SkippedTooMuchError(Exception):
+    """The source must be read again, with every frame decoded."""
+
+
 class FrameSource(ABC):
     """Opening and reading one raise VideoError and OSError.
 
@@ -36,8 +40,11 @@ class FrameSource(ABC):
         """It may be wrong; 0 if it is not known."""
 
     @abstractmethod
-    def frames(self, on_progress: OnProgress) -> Iterator[tuple[Picture, float | None]]:
-        """Each frame with its time stamp in seconds, in the order in which they are shown."""
+    def frames(self, on_progress: OnProgress, fps: float | None) -> Iterator[tuple[Picture | None, float | None]]:
+        """Each frame with its time stamp in seconds, in the order in which they are shown.
+
+        With `fps`, a frame that resampling to that rate would drop may be None, and SkippedTooMuchError may be raised.
+        """
 
     def close(self) -> None:  # noqa: B027
         pass

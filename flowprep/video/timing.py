@@ -70,13 +70,18 @@ def with_times(frames: Iterable[tuple[Frame, float | None]], pace: Pace) -> Iter
         yield frame, seconds
 
 
+def midway(earlier: float, later: float) -> float:
+    """The last time for which the earlier of two frames is the nearest."""
+    return (earlier + later) / 2 + 1e-6
+
+
 def resample(frames: Iterable[tuple[Frame, float]], pace: Pace, fps: float) -> Iterator[tuple[Frame, int]]:
     """For each multiple of 1 / `fps` within the video, the nearest frame and its number. Ties go to the earlier."""
     emitted = 0
     for index, (now, following) in enumerate(pairwise(chain(frames, [None]))):
         if now is not None:
             frame, seconds = now
-            until = (seconds + following[1]) / 2 + 1e-6 if following else seconds + 1 / pace.fps - 1e-3 / fps
+            until = midway(seconds, following[1]) if following else seconds + 1 / pace.fps - 1e-3 / fps
             while emitted / fps <= until or not emitted:
                 emitted += 1
                 yield frame, index
