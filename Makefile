@@ -10,7 +10,7 @@ BENCH_DATA := $(if $(DATA),--data "$(DATA)")
 
 OLDEST := $(VENV)-oldest
 
-.PHONY: demo test test-oldest bench clean
+.PHONY: demo test test-oldest bench gpu-report clean
 
 demo: $(VENV)/.core $(filter demo/videos,$(VIDEOS))
 	$(BIN)/flowprep extract "$$VIDEOS" -o "$(STORE)" --stride 1,4,15 --gamma 0.5,1,5 --short-side 256 --rgb || [ $$? = 1 ]
@@ -38,6 +38,10 @@ test-oldest:
 
 bench: $(VENV)/.dev
 	for name in solver pipeline memory large_store methods loading lossless; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
+
+# Tests and times this machine's GPU, into gpu-report.json.
+gpu-report: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu $(BENCH_DATA)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

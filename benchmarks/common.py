@@ -1,6 +1,7 @@
 """Inputs and measuring that the benchmarks of the pipeline share."""
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,11 @@ class Timed(NamedTuple):
     peak_bytes: int  # of the largest process
     output: str
     worker_peak_bytes: int  # of the largest worker
+
+    @property
+    def pairs(self) -> int:
+        """As the command's summary counts them."""
+        return int(re.findall(r"failed; ([\d,]+) pairs", self.output)[0].replace(",", ""))
 
 
 def timed_command(*arguments: object, watch_memory: bool = False) -> Timed:

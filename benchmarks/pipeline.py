@@ -35,10 +35,9 @@ def extract(
     shutil.rmtree(setup.folder / "store", ignore_errors=True)
     arguments = (videos, "-o", setup.folder / "store", "--device", setup.device, "--force", *options)
     run = timed_command("extract", *arguments, watch_memory=watch_memory)
-    pairs, size = re.findall(r"failed; ([\d,]+) pairs.*; (.*) on disk", run.output)[0]
-    rate = int(pairs.replace(",", "")) / run.seconds
+    rate, size = run.pairs / run.seconds, re.findall(r"; ([^;]*) on disk", run.output)[0]
     memory = f", largest process {run.peak_bytes >> 20} MiB" if watch_memory else ""
-    print(f"{label}: {rate:,.0f} ({pairs} pairs in {run.seconds:.1f} s, {size}{memory})", flush=True)
+    print(f"{label}: {rate:,.0f} ({run.pairs:,} pairs in {run.seconds:.1f} s, {size}{memory})", flush=True)
     return rate, run
 
 

@@ -30,6 +30,14 @@ def pytest_configure(config):
     os.environ["TORCH_HOME"] = os.devnull  # no folder can be made there, so no test downloads weights by accident
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if any(parameters.get(name) == "cuda" for name in ("device", "cuda_device", "real_device")):
+            item.add_marker("gpu")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():

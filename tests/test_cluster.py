@@ -303,6 +303,7 @@ def test_an_unusable_gpu_is_explained(nine_gpus, tmp_path, monkeypatch):
     assert all("pip install 'cupy-cuda13x[ctk]>=14.1'" in each.stderr.splitlines()[0] for each in (refused, result))
 
 
+@pytest.mark.gpu
 def test_a_run_on_a_real_gpu(videos, tmp_path):
     device = open_device("cuda")
     assert run_cli("extract", videos, "-o", tmp_path / "a", "--stride", "1,5", "--gamma", "1,5").returncode == 0

@@ -27,7 +27,7 @@ def launches_for_proof(method="dis", preset=None):
 @pytest.mark.parametrize("method", CLASSICAL_METHODS)
 def test_a_sound_gpu_passes(cuda_device, method):
     for preset in method_class(method).presets:
-        assert gpu_check._find_fault(cuda_device, method_spec(method, preset)) is None
+        assert gpu_check.find_fault(cuda_device, method_spec(method, preset)) is None
 
 
 @pytest.mark.parametrize(

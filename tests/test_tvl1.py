@@ -151,6 +151,7 @@ def test_blocks_that_never_run_together_end_in_the_tiled_kernel(preset):
     np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, preset=preset, **QUICK))
 
 
+@pytest.mark.gpu
 def test_a_real_gpu_gives_up_waiting_too():
     healthy, frames = open_device("cuda"), panning(40, 256, 340)
     impatient = CudaDevice(healthy.runtime)
@@ -198,6 +199,7 @@ def test_rgb_is_converted_as_opencv_does(device):
     np.testing.assert_array_equal(flow_on(device, rgb, **QUICK), flow_on(device, grey, **QUICK))
 
 
+@pytest.mark.gpu
 def test_arrays_stay_where_they_are():
     xp, torch, frames = open_device("cuda").xp, pytest.importorskip("torch"), panning(4, 48, 64, channels=3)
     expected = flowprep.correct(flowprep.optical_flow(frames, device="cuda"), 5)

@@ -82,7 +82,7 @@ def _check(device: CudaDevice, method: MethodSpec) -> str | None:
     if record and os.path.exists(record):
         return None
     try:
-        fault = _find_fault(device, method)
+        fault = find_fault(device, method)
     except Exception as error:
         if is_out_of_memory(error) or not is_cuda_fault(error):
             raise
@@ -105,11 +105,11 @@ def _records_of_passing(device: CudaDevice) -> Path | None:
     return folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-def _find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
+def find_fault(device: CudaDevice, method: MethodSpec) -> str | None:
     clip = _known_motion()
     frames = np.stack(list(clip.frames(_TRACKED_STRIDE + 1)))
     if method.name not in CLASSICAL_METHODS:
-        return _difference_from_cpu(device, method, frames[:2]) or _find_fault(device, method_spec("dis"))
+        return _difference_from_cpu(device, method, frames[:2]) or find_fault(device, method_spec("dis"))
     trials = [frames[:2]]
     if isinstance(method.params, TrackParams):
         flash = np.stack([frames[0], np.full_like(frames[1], 255), frames[2]])  # only the direct solve gets past it

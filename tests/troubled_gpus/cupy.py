@@ -34,7 +34,7 @@ def consume(self, clip, chunks, consume=engine._Engine.consume):
     consume(self, clip, chunks)
 
 
-cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=get_device))
+cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=get_device), set_allocator=lambda allocator: None)
 emulated = EmulatedRuntime(memory_bytes=MEMORY_BYTES)
 runtime._runtime_of = lambda index: emulated
 engine._Engine.consume = consume
