@@ -184,6 +184,10 @@ def test_ten_videos_occupy_eight_gpus():
     assert len(planned([100] * 10, "cuda", 8)[0]) >= 8
 
 
+def test_a_gpus_only_worker_takes_a_thousand_short_clips_as_one_task():
+    assert len(planned([20] * 1000, "cuda", 1, strides=[1])[0]) == 1
+
+
 def test_a_long_video_does_not_finish_last_alone():
     _, seconds = planned([200] * 30 + [20_000], "cpu", 8)
     busy = np.zeros(8)

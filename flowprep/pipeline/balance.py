@@ -111,19 +111,21 @@ class Costs:
 
 
 def make_tasks(works: Sequence[Work], costs: Costs, workers: int) -> list[list[Job]]:
-    """Tasks, longest first. They shrink towards the end, so that the workers finish together."""
+    """Tasks, longest first. They shrink towards the end, so that several workers finish together."""
     timed = [(costs(work), work) for work in works]
     share = sum(seconds for seconds, _ in timed) / workers
     longest = min(_LONGEST_TASK_SECONDS, max(_SHORTEST_PIECE_SECONDS, share / 2) if workers > 1 else math.inf)
     pieces = [piece for seconds, work in timed for piece in _cut(work, seconds, longest, costs)]
     pieces.sort(key=lambda piece: -piece[0])
     remaining = sum(seconds for seconds, _ in pieces)
+    is_lone_gpu_worker = costs.kind == "cuda" and workers == 1  # each task ends with part-filled batches and a pause
+    shortest = _LONGEST_TASK_SECONDS if is_lone_gpu_worker else min(_SHORTEST_TASK_SECONDS, share)
     tasks: list[list[Job]] = []
     room = 0.0
     for seconds, job in pieces:
         if seconds > room or len(tasks[-1]) == _MOST_JOBS_PER_TASK:
             tasks.append([])
-            room = min(_LONGEST_TASK_SECONDS, max(remaining / (2 * workers), min(_SHORTEST_TASK_SECONDS, share)))
+            room = min(_LONGEST_TASK_SECONDS, max(remaining / (2 * workers), shortest))
         tasks[-1].append(job)
         room, remaining = room - seconds, remaining - seconds
     return tasks
