@@ -124,7 +124,7 @@ def test_a_store_and_its_commands_do_without_the_package(install, tmp_path, call
         ("mine", "Coarse = print", "not a subclass"),
         ("mine", "from flowprep.plugins import TorchMethod as Coarse", "does not define build, flow"),
         ("mine", COARSE + "Coarse.presets = {}", "its presets must be"),
-        ("mine", COARSE.replace("int = 31", "object = int"), "its parameter window_px must be"),
+        ("mine", COARSE.replace("int = 31", "object = int"), "mine.window_px is <class .int.>; use a number"),
         *((name, COARSE, "a name has up to") for name in ("../up", "a.b", "Mine", "rgb", "motion", "9", "m" * 33)),
     ],
     ids=lambda value: value[-30:],

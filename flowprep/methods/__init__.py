@@ -1,9 +1,12 @@
 """Flow methods by name, and their parameters."""
 
 import dataclasses
+import socket
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from flowprep.errors import FlowprepError
 from flowprep.methods.base import Method, Params
@@ -53,7 +56,10 @@ def method_class(name: str) -> type[Method]:
     if found := installed_method(name):
         return found
     names = ", ".join(dict.fromkeys([*_BUILT_IN_METHODS, *installed_names()]))
-    raise FlowprepError(f"method is {name!r}; use one of {names}, or install the package that adds it on every node")
+    raise FlowprepError(
+        f"method is {name!r}, which {socket.gethostname()} does not have; use one of {names}, "
+        "or install the package that adds it"
+    )
 
 
 def preset_of(name: str, preset: str | None) -> str:
@@ -80,7 +86,17 @@ def method_spec(name: str, preset: str | None = None, overrides: Mapping[str, An
     params = dataclasses.replace(params, **changes)
     if isinstance(params, ModelParams):
         params = params.with_hashed_weights()
-    return MethodSpec(name, preset, tuple((key, getattr(params, key)) for key in known))
+    values = tuple((key, getattr(params, key)) for key in known)
+    for key, value in values:
+        if not _can_be_recorded(value):
+            raise FlowprepError(f"{name}.{key} is {value!r}; use a number, string, bool or None, or a tuple of those")
+    return MethodSpec(name, preset, values)
+
+
+def _can_be_recorded(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(not isinstance(item, tuple) and _can_be_recorded(item) for item in value)
+    return isinstance(value, int | float | str | np.generic | None)
 
 
 def recorded_spec(name: str, record: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> MethodSpec:

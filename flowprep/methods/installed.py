@@ -1,6 +1,5 @@
 """Methods that other packages add through an entry point. A package is imported only when its method is asked for."""
 
-import dataclasses
 import inspect
 import re
 from importlib.metadata import entry_points
@@ -54,13 +53,4 @@ def _flaw(method: Any) -> str | None:
     presets = getattr(method, "presets", None)
     if not (isinstance(presets, dict) and presets and all(isinstance(each, Params) for each in presets.values())):
         return "its presets must be like {'default': Params()}"
-    for params in presets.values():
-        for field in dataclasses.fields(params):
-            if not _can_be_recorded(getattr(params, field.name)):
-                return f"its parameter {field.name} must be a number, string, bool or None, or a tuple of those"
     return None
-
-
-def _can_be_recorded(value: Any) -> bool:
-    items = value if isinstance(value, tuple) else (value,)
-    return all(isinstance(item, int | float | str | None) for item in items)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_PART_PIXELS = 1 << 22  # in one call of the model. More would only take more memory
-_loading = threading.Lock()
+_loading = threading.RLock()
 
 
 class NotFiniteError(FlowprepError):

@@ -26,7 +26,9 @@ class RaftNetwork(nn.Module):
         context = raft.context_encoder.conv.out_channels - hidden
         self.channels = [raft.feature_encoder.conv.out_channels, hidden, context]
         self.units: Any = nn.ModuleList(_GatedUnit(unit, hidden, context) for unit in update.recurrent_block.children())
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for weight in self.parameters():
+            if weight.ndim == 4:  # the layout that convolutions work in, which spares converting at every layer
+                weight.data = weight.data.to(memory_format=torch.channels_last)
 
     def encode(self, frames: Tensor) -> Tensor:
         """From (N, 3, H, W) frames in [-1, 1] to (N, H / 8, W / 8, channels): features, hidden state and context."""
