@@ -12,6 +12,7 @@ from flowprep.errors import FlowprepError
 from flowprep.limits import positive_number, whole_number
 from flowprep.methods import CLASSICAL_METHODS
 from flowprep.store import RGB_STACK, StackKey, Store
+from flowprep.store.keys import flow_stacks
 from flowprep.store.resolver import choose_method
 from flowprep.train.mhi.choice import CENTRED, CLASSIC_FEATURES, FEATURES, WINDOW_TAU, Choice
 from flowprep.train.mhi.classifiers import CLASSIFIERS
@@ -104,9 +105,10 @@ class Recipe:
 
     def _flow_stacks(self, store: Store) -> list[StackKey]:
         """Of stride 1, the least corrected first."""
-        method = self.method or choose_method(store.settings.requested, stride=1)
+        requested = flow_stacks(store.settings.requested)
+        method = self.method or choose_method(requested, stride=1)
         _known("method", [method], tuple(dict.fromkeys([*CLASSICAL_METHODS, *store.settings.methods])))
-        stored = [key for key in sorted(store.settings.requested) if key.uncorrected == StackKey(method, 1)]
+        stored = [key for key in sorted(requested) if key.uncorrected == StackKey(method, 1)]
         stored.sort(key=lambda key: (key.remove_dominant, abs(np.log(key.gamma))))
         if not self.gammas:
             return stored or [StackKey(method, 1)]
