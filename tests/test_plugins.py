@@ -125,7 +125,7 @@ def test_a_store_and_its_commands_do_without_the_package(install, tmp_path, call
         ("mine", "from flowprep.plugins import TorchMethod as Coarse", "does not define build, flow"),
         ("mine", COARSE + "Coarse.presets = {}", "its presets must be"),
         ("mine", COARSE.replace("int = 31", "object = int"), "mine.window_px is <class .int.>; use a number"),
-        *((name, COARSE, "a name has up to") for name in ("../up", "a.b", "Mine", "rgb", "motion", "9", "m" * 33)),
+        *((name, COARSE, "a name has up to") for name in ("../up", "a.b", "Mine", "rgb", "9", "m" * 33)),
     ],
     ids=lambda value: value[-30:],
 )

@@ -10,7 +10,7 @@ from flowprep.methods.base import Method, Params
 
 GROUP = "flowprep.methods"
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,31}")  # it becomes part of file names, stack names and commands
-_RESERVED_NAMES = ("rgb", "motion")  # what a store holds besides flow
+_RESERVED_NAME = "rgb"  # a store's frames go by it
 
 _loaded: dict[str, type[Method]] = {}
 
@@ -30,10 +30,9 @@ def installed_method(name: str) -> type[Method] | None:
         raise FlowprepError(f"method {name!r} is both {' and '.join(sorted(found))}; uninstall all but one")
     ((target, entry),) = found.items()
     what = f"method {name!r} ({target}) cannot be used"
-    if not _NAME.fullmatch(name) or name in _RESERVED_NAMES:
+    if not _NAME.fullmatch(name) or name == _RESERVED_NAME:
         raise FlowprepError(
-            f"{what}: a name has up to 32 of a-z, 0-9, _ and -, starts with a letter, "
-            f"and is not {' or '.join(_RESERVED_NAMES)}"
+            f"{what}: a name has up to 32 of a-z, 0-9, _ and -, starts with a letter, and is not {_RESERVED_NAME}"
         )
     try:
         method = entry.load()
