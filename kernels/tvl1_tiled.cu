@@ -1,31 +1,32 @@
-// One TV-L1 level of any size, with the state in global memory. No block waits for another: tiles overlap by
-// a halo, and a launch runs as many iterations as the halo is wide.
+// One TV-L1 level of any size, with the state in global memory. Tiles overlap by a halo. In one round, every tile of a
+// pair runs as many iterations as the halo is wide. `iterate` runs one round, and `converge` all the rounds of a warp.
 //
-// state: (2, N, 6, height, pitch) float32, planes u, v, pux, puy, pvx, pvy; a launch reads one side and writes the other.
+// state: (2, N, 6, height, pitch) float32, planes u, v, pux, puy, pvx, pvy; a round reads one side and writes the other.
 // data:  (N, 3, height, pitch) float32, planes gx, gy, rho. `pitch` is the width padded on the left to a multiple of 4.
-// progress: (N,), zeroed before `start`.
+// progress: (N,), zeroed before `start`. changes: (N, tiles, HALO / 2), scratch for the stop test.
 // Launch: grid y = N; one thread per padded pixel along x, unless stated. CPU twin: devices/cpu/tvl1.py.
 // nvrtc: --use_fast_math --fmad=false
 #include "common.cuh"
 #include "sample.cuh"
 #include "tvl1_tile.cuh"
 
-constexpr int HALO = 4;
+constexpr int HALO = 4, ENDED = 1 << 30;
 
-// How far a pair has come. Each launch of `iterate` runs `count` iterations, which is 0 once the warp has ended.
+// How far a pair has come. Its next round runs `count` iterations, which is 0 once the warp has ended.
 struct Progress {
     int count, done, side, has_duals, is_rerun;
-    int finished_tiles;  // in this launch
+    int round;           // the one that may run now, or ENDED
+    int finished_tiles;  // in that round
     float budget;        // of the stop test
 
     __device__ __forceinline__ void begin_warp(const Level& level) {
-        done = 0;
+        done = round = 0;
         budget = 0.f;
         count = min(HALO, level.iterations);
     }
 
-    // Follows a launch, on one whole warp. `changes` is (tiles, HALO / 2), for each tile and second iteration.
-    // A launch runs on past a stop test. If that test ends the warp, the launch is run again, only up to there.
+    // Follows a round, on 32 threads. `changes` has each tile's sum of squared changes in each second iteration.
+    // A round runs on past a stop test. If that test ends the warp, the round is run again, only up to there.
     __device__ __forceinline__ void advance(const Level& level, int tiles, const volatile float* changes) {
         finished_tiles = 0;
         bool has_ended = is_rerun;
@@ -50,11 +51,11 @@ struct Progress {
 };
 
 struct Layout {
-    int pitch, padding, area;
-    __device__ __forceinline__ Layout(const Level& level)
-        : pitch((level.width + 3) / 4 * 4), padding(pitch - level.width), area(pitch * level.height) {}
-    __device__ __forceinline__ size_t state(int side) const { return ((size_t)side * gridDim.y + blockIdx.y) * 6 * area; }
-    __device__ __forceinline__ size_t data() const { return (size_t)blockIdx.y * 3 * area; }
+    int pitch, padding, area, pair, pairs;
+    __device__ __forceinline__ Layout(const Level& level, int pair = blockIdx.y, int pairs = gridDim.y)
+        : pitch((level.width + 3) / 4 * 4), padding(pitch - level.width), area(pitch * level.height), pair(pair), pairs(pairs) {}
+    __device__ __forceinline__ size_t state(int side) const { return ((size_t)side * pairs + pair) * 6 * area; }
+    __device__ __forceinline__ size_t data() const { return (size_t)pair * 3 * area; }
 };
 
 // Enlarges the coarser level's flow. The duals count as zero until `iterate` has written them.
@@ -82,32 +83,17 @@ extern "C" __global__ void linearise(
     out[0] = term.x, out[layout.area] = term.y, out[2 * layout.area] = term.z;
 }
 
-// On each block's first warp: the pair's last block to get here plans the next launch. All others have read `progress`
-// by then, and the fences make their `changes` visible to it.
-__device__ __forceinline__ void advance_if_last(const Level& level, Progress* progress, const float* changes) {
-    int finished_before = 0;
-    __threadfence();
-    if (threadIdx.x == 0) finished_before = atomicAdd(&progress->finished_tiles, 1);
-    __threadfence();
-    if (__shfl_sync(~0u, finished_before, 0) < gridDim.x - 1) return;
-    Progress now = *progress;
-    now.advance(level, gridDim.x, changes);
-    __syncwarp();
-    if (threadIdx.x == 0) *progress = now;
-}
-
-// changes: (N, tiles, HALO / 2), scratch for each second iteration's sum of squared changes.
-// Launch: `across` * down tiles along x, counted from the bottom right; lanes * groups threads, whole warps.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) iterate(
-    const Level level, int across, float* state, const float* __restrict__ data, Progress* progress, float* changes)
+// One tile's share of its pair's round. Tiles are counted from the bottom right, `across` to a row.
+template <bool STOP_TEST>
+__device__ __forceinline__ void run_tile(
+    const Level& level, const Layout& layout, int number, int across,
+    float* state, const float* __restrict__ data, const Progress* progress, float* changes)
 {
-    const int count = progress[blockIdx.y].count, has_duals = progress[blockIdx.y].has_duals;
-    if (count == 0) return;
-    const Layout layout(level);
+    const int count = progress->count, side = progress->side, has_duals = progress->has_duals;
     const int t = threadIdx.x, group = t / level.lanes, lane = t % level.lanes;
-    const int column = blockIdx.x % across, row = blockIdx.x / across, wide = 4 * level.lanes, tall = ROWS * level.groups;
+    const int column = number % across, row = number / across, wide = 4 * level.lanes, tall = ROWS * level.groups;
     const int left = level.width - wide - column * (wide - 2 * HALO), top = level.height - tall - row * (tall - 2 * HALO);
-    const int x = left + 4 * lane, y = top + ROWS * group, side = progress[blockIdx.y].side;
+    const int x = left + 4 * lane, y = top + ROWS * group;
     // A halo is needed only where the tile's edge is not the image's.
     const bool kept_column = x + 3 >= 0 && (left <= 0 || x >= left + HALO) && (column == 0 || x < left + wide - HALO);
     const float* const from = state + layout.state(side);
@@ -142,13 +128,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) iterate(
 #pragma unroll 1
     for (int n = 0; n < count; ++n) {
         __syncthreads();
-        const bool measures = level.tolerance > 0.f && n % 2;
+        const bool measures = STOP_TEST && n % 2;
         if (measures) offer_change(scratch(level), tile.primal<true>(level.theta, kept_rows, [] {}));
         else tile.primal<false>(level.theta, 0, [] {});
         __syncthreads();
         if (measures && t < 32) {
             const float change = block_change(scratch(level));
-            if (t == 0) changes[(blockIdx.y * gridDim.x + blockIdx.x) * (HALO / 2) + n / 2] = change;
+            if (t == 0) changes[number * (HALO / 2) + n / 2] = change;
         }
         tile.dual(level.tau_over_theta, [&] {
             if (group == level.groups - 1) tile.repeat_bottom_row();
@@ -163,7 +149,68 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) iterate(
         out[2 * plane] = pack(tile.pux[r]), out[3 * plane] = pack(tile.puy[r]);
         out[4 * plane] = pack(tile.pvx[r]), out[5 * plane] = pack(tile.pvy[r]);
     }
-    if (t < 32) advance_if_last(level, progress + blockIdx.y, changes + blockIdx.y * gridDim.x * (HALO / 2));
+}
+
+// Follows `run_tile`. The block that finishes a round's last tile plans the next round, and its first thread returns true.
+// The barrier and the fences make all that the other tiles wrote visible to it.
+__device__ __forceinline__ bool finish_tile(const Level& level, int tiles, Progress* progress, const float* changes) {
+    __syncthreads();
+    if (threadIdx.x >= 32) return false;
+    int finished_before = 0;
+    __threadfence();
+    if (threadIdx.x == 0) finished_before = atomicAdd(&progress->finished_tiles, 1);
+    if (__shfl_sync(~0u, finished_before, 0) < tiles - 1) return false;
+    __syncwarp();
+    __threadfence();
+    Progress next = *progress;
+    next.advance(level, tiles, changes);
+    __syncwarp();
+    if (threadIdx.x == 0) *progress = next;
+    return threadIdx.x == 0;
+}
+
+// One round without the stop test. Launch: a block for each tile along x, of lanes * groups threads in whole warps.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) iterate(
+    const Level level, int across, float* state, const float* __restrict__ data, Progress* progress)
+{
+    run_tile<false>(level, Layout(level), blockIdx.x, across, state, data, progress + blockIdx.y, nullptr);
+    finish_tile(level, gridDim.x, progress + blockIdx.y, nullptr);
+}
+
+struct Queue { int tickets, ended_pairs; };
+
+// Rounds until the stop test has ended every pair's warp. A block takes one ticket after another, which name a round, a
+// pair and a tile, in that order. It waits only for earlier tickets, whose blocks are running, so it cannot wait for good.
+// queue: zeroed. Launch: any number of such blocks along x.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS / 2, 2) converge(
+    const Level level, int pairs, int tiles, int across,
+    float* state, const float* __restrict__ data, Progress* progress, float* changes, Queue* queue)
+{
+    auto latest = [](const int& value) { return *(const volatile int*)&value; };
+    auto take_ticket = [&] {
+        while (latest(queue->ended_pairs) < pairs) {
+            const int ticket = atomicAdd(&queue->tickets, 1);
+            const int& open_round = progress[ticket / tiles % pairs].round;
+            while (latest(open_round) < ticket / tiles / pairs) __nanosleep(100);
+            __threadfence();
+            if (latest(open_round) != ENDED) return ticket;
+        }
+        return -1;
+    };
+    Scratch& s = scratch(level);
+    while (true) {
+        if (threadIdx.x == 0) s.ticket = take_ticket();
+        __syncthreads();
+        const int ticket = s.ticket, pair = ticket / tiles % pairs;
+        if (ticket < 0) return;
+        float* const own_changes = changes + pair * tiles * (HALO / 2);
+        run_tile<true>(level, Layout(level, pair, pairs), ticket % tiles, across, state, data, progress + pair, own_changes);
+        if (!finish_tile(level, tiles, progress + pair, own_changes)) continue;
+        const bool has_ended = progress[pair].count == 0;
+        __threadfence();
+        atomicExch(&progress[pair].round, has_ended ? ENDED : ticket / tiles / pairs + 1);
+        if (has_ended) atomicAdd(&queue->ended_pairs, 1);
+    }
 }
 
 // flow: (N, 2, height, width).

@@ -134,12 +134,14 @@ def test_both_kernels_stop_at_the_same_iteration(cuda_device, iterations, epsilo
     np.testing.assert_array_equal(flow, flow_on(cuda_device, frames, **options))
 
 
-@pytest.mark.parametrize(("iterations", "most_launches", "waits"), [(300, 76, 0), (10_000, 128, 1)])
-def test_the_tiled_stop_test_takes_one_launch_for_four_iterations_and_seldom_waits(iterations, most_launches, waits):
-    device = tiled_twin(open_device("emulated"))
-    flow_on(device, panning(2, 20, 30), preset="denseflow", scales=1, warps=1, iterations=iterations)
-    traffic = device.runtime.traffic
-    assert traffic.launches.total() <= most_launches + 5 and traffic.waits == waits
+@pytest.mark.parametrize("limits", [{"resident": 1}, {"resident": 3}, CARDS["T4"], CARDS["H100"]])
+def test_the_tiled_stop_test_takes_one_launch_a_warp_however_few_blocks_run_at_once(limits):
+    device = tiled_twin(open_device("emulated", **limits))
+    frames = np.concatenate([panning(1, 50, 70), panning(3, 50, 70)])  # the still pair ends first
+    options = {"preset": "denseflow", "scales": 1, "warps": 2, "epsilon": 0.03}
+    flow = flow_on(device, frames, **options)
+    assert device.runtime.traffic.launches["tvl1_tiled.converge"] == 2 and device.runtime.traffic.waits == 0
+    np.testing.assert_array_equal(flow, flow_on(open_device("emulated"), frames, **options))
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -163,6 +163,7 @@ template <class T> T* shared_memory() { return reinterpret_cast<T*>(emulate::run
 inline void __syncthreads() { emulate::meet(emulate::running->block->all, blockDim.x); }
 inline void __syncwarp() { emulate::meet(emulate::running->block->warp[threadIdx.x / 32], 32); }
 inline void __threadfence() {}
+inline void __nanosleep(unsigned) { emulate::pause(); }
 template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return emulate::exchange_in_warp(value, threadIdx.x % 32 ^ mask); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulate::exchange_in_warp(value, lane % 32); }
 inline void put(float4* slot, float a, float b, float c, int tag) { *slot = {a, b, c, __int_as_float(tag)}; }

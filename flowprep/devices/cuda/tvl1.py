@@ -13,12 +13,12 @@ from flowprep.slicing import ceil_div, slices
 
 ROWS, HALO = 3, 4  # as in kernels/tvl1_tile.cuh and kernels/tvl1_tiled.cu
 _MOST_THREADS = {4: 512, 3: 512, 2: 384}  # by the number of shared planes, likewise
-_PROGRESS_INTS = 7  # likewise
+_PROGRESS_INTS = 8  # likewise
 _TILE_LANES = 16
-_LAUNCHES_PER_POLL = 128  # a launch that finds nothing to do is cheaper than a wait, unless there are very many
+_TILES_PER_PROCESSOR = 2  # so that one can load while the other iterates
 _TILED_SCRATCH_BYTES = 1 << 30
 _FIXED, _CONVERGING = "tvl1_resident.fixed_level", "tvl1_resident.converging_level"
-_ITERATE = "tvl1_tiled.iterate"
+_ITERATE, _CONVERGE = "tvl1_tiled.iterate", "tvl1_tiled.converge"
 _LEVEL = np.dtype(
     [(name, {int: "i4", bool: "?", float: "f4"}[kind]) for name, kind in Level.__annotations__.items()]
     + [(name, "i4") for name in ("coarse_width", "coarse_height", "lanes", "groups")]
@@ -111,10 +111,12 @@ class LevelSolver:
 
     @cached_property
     def tile_groups(self) -> int:
-        """Of the tallest tile that a multiprocessor holds twice, so that one can load while the other iterates."""
-        tallest = _MOST_THREADS[self.runtime.limits.shared_planes] // 2 // _TILE_LANES
-        whole_warps = range(tallest, 4, -2)
-        return next((n for n in whole_warps if self._blocks_per_processor(_ITERATE, _TILE_LANES, n) >= 2), tallest)
+        """Of the tallest tile of whole warps that a multiprocessor holds twice."""
+        tallest = _MOST_THREADS[self.runtime.limits.shared_planes] // _TILES_PER_PROCESSOR // _TILE_LANES
+        for groups in range(tallest, 4, -2):
+            if self._blocks_per_processor(_ITERATE, _TILE_LANES, groups) >= _TILES_PER_PROCESSOR:
+                return groups
+        return tallest
 
     def _solve_resident(
         self, level: Level, bands: Bands, images: Array, pairs: Array, coarse: Array, flow: Array
@@ -143,29 +145,33 @@ class LevelSolver:
         xp, count, pitch = self.xp, len(pairs), 4 * ceil_div(level.width, 4)
         lanes, groups = _TILE_LANES, self.tile_groups
         across = max(1, ceil_div(level.width - 2 * HALO, 4 * lanes - 2 * HALO))
-        down = max(1, ceil_div(level.height - 2 * HALO, ROWS * groups - 2 * HALO))
+        tiles = across * max(1, ceil_div(level.height - 2 * HALO, ROWS * groups - 2 * HALO))
         state = xp.empty((2, count, 6, level.height, pitch), np.float32)
         data = xp.empty((count, 3, level.height, pitch), np.float32)
         progress = xp.zeros((count, _PROGRESS_INTS), np.int32)
-        changes = xp.empty((count, across * down, HALO // 2), np.float32)
         described = _describe(level, coarse, lanes, groups)
 
         def on_each_pixel(name: str, *args: Array) -> None:
             grid = (ceil_div(pitch * level.height, 256), count)
             self.runtime.launch(f"tvl1_tiled.{name}", grid, 256, (described, *args), 0)
 
-        iterate_args = (described, np.int32(across), state, data, progress, changes)
-        shared_bytes = self._shared_bytes(lanes, groups)
-        may_stop = level.tolerance > 0
-        most_launches = ceil_div(level.iterations, HALO) + may_stop  # stopping within a launch takes another
+        def on_tiles(kernel: str, grid: tuple[int, ...], *args: Array) -> None:
+            self.runtime.launch(kernel, grid, lanes * groups, (described, *args), self._shared_bytes(lanes, groups))
+
+        def iterate() -> None:
+            for _ in range(ceil_div(level.iterations, HALO)):
+                on_tiles(_ITERATE, (tiles, count), np.int32(across), state, data, progress)
+
+        def converge() -> None:
+            changes, queue = xp.empty((count, tiles, HALO // 2), np.float32), xp.zeros(2, np.int32)
+            blocks = min(count * tiles, _TILES_PER_PROCESSOR * self.runtime.limits.processors)
+            on_tiles(
+                _CONVERGE, (blocks,), *map(np.int32, (count, tiles, across)), state, data, progress, changes, queue
+            )
+
+        run_warp = converge if level.tolerance else iterate
         on_each_pixel("start", coarse, state)
         for _ in range(level.warps):
             on_each_pixel("linearise", images, pairs, state, progress, data)
-            for number in range(1, most_launches + 1):
-                self.runtime.launch(_ITERATE, (across * down, count), lanes * groups, iterate_args, shared_bytes)
-                if may_stop and number % _LAUNCHES_PER_POLL == 0 and not self._has_iterations_left(progress):
-                    break
+            run_warp()
         on_each_pixel("finish", state, progress, flow)
-
-    def _has_iterations_left(self, progress: Array) -> bool:
-        return bool(self.runtime.download_later(progress)()[:, 0].any())
