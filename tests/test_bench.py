@@ -17,7 +17,7 @@ from tests.support import panning, run_cli, write_lossless
 
 def test_bench_reports_every_stage(tmp_path):
     video = write_lossless(tmp_path / "a.mkv", panning(12, 32, 48))
-    options = ("--size", "48x32", "--stride", "1,2", "--seconds", 0, "--repeats", 1, "--scratch", tmp_path)
+    options = ("--size", "48x32", "--stride", "1,-2", "--seconds", 0, "--repeats", 1, "--scratch", tmp_path)
     result = json.loads(run_cli("bench", video, *options, "--json", check=True).stdout)
     rates = result["pairs_per_second"]
     assert list(rates) == ["decode", "solve", "correct", "compress", "write", "end to end", "read back"]
@@ -40,6 +40,7 @@ def test_the_slow_stage_is_named(device, slow):
 
 def test_the_standard_workload_has_4620_pairs():
     assert len(pairs_of([65] * 10, (1, 2, 4, 6, 8, 12, 15, 30, 45))) == 4620
+    assert pairs_of([2, 3], [-1, -3]).tolist() == [[1, 0], [3, 2], [4, 3]]
 
 
 @pytest.mark.parametrize("codec", ["packed", "exact", "jpeg"])

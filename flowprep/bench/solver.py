@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import cv2
@@ -20,8 +21,11 @@ _GPU_PEER_PAIRS = 40
 
 def pairs_of(lengths: Sequence[int], strides: Sequence[int]) -> np.ndarray:
     """(N, 2) frame numbers, for clips of these lengths laid end to end."""
-    starts = np.cumsum([0, *lengths])
-    return np.array([(t, t + s) for at, n in zip(starts, lengths) for s in strides for t in range(at, at + n - s)])
+    pairs = []
+    for start, length in zip(accumulate([0, *lengths]), lengths):
+        frames = range(start, start + length)
+        pairs += [(frame, frame + stride) for stride in strides for frame in frames if frame + stride in frames]
+    return np.array(pairs)
 
 
 def check_solver(device: Device, method: MethodSpec) -> float:

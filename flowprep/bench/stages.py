@@ -102,7 +102,8 @@ def _decode(
     sources: list[Source], geometry: Geometry, method: MethodSpec, strides: list[int], repeats: int
 ) -> tuple[list[np.ndarray], dict[str, Rate]]:
     """The start of each video that has the first one's frame size, and one core's rate of decoding them all."""
-    stop = max(_MOST_FRAMES, max(strides) + 20)
+    shortest, longest = min(map(abs, strides)), max(map(abs, strides))
+    stop = max(_MOST_FRAMES, longest + 20)
 
     def read(source: Source) -> np.ndarray:
         try:
@@ -112,9 +113,9 @@ def _decode(
 
     clips = list(map(read, sources))
     pairs = len(pairs_of([len(clip) for clip in clips], strides))
-    usable = [clip for clip in clips if len(clip) > min(strides)]
+    usable = [clip for clip in clips if len(clip) > shortest]
     if not usable:
-        raise FlowprepError(f"the videos are too short for stride {min(strides)}")
+        raise FlowprepError(f"the videos are too short for stride {shortest}")
     rate = measure(lambda: [len(read(source)) for source in sources], pairs, repeats, warm_up=False)
     return [clip for clip in usable if clip.shape[1:] == usable[0].shape[1:]], {"decode": rate}
 
@@ -140,7 +141,7 @@ def _after_solving(
 ) -> dict[str, Rate]:
     height, width = clips[0].shape[1:3]
     each = max(1, min(8 if device.kind == "cpu" else 60, _SAMPLE_PIXELS // (height * width * len(stacks) * len(clips))))
-    samples = [(clip[: s.stride + each], s.stride) for clip in clips for s in stacks if len(clip) > s.stride]
+    samples = [(clip[: abs(s.stride) + each], s.stride) for clip in clips for s in stacks if s.length(len(clip))]
     flow = device.upload(np.concatenate([solve_frames(device, method, *sample) for sample in samples]))
     key, codec, store = stacks[0], FLOW_CODECS[settings.codec], folder / "written"
     encoding = key.encoding(settings.codec, settings.precision, width, height)
