@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+from flowprep.video.decode import read_video
+from flowprep.video.geometry import RGB, Geometry
 from flowprep.video.layers import Layer, LayeredClip, transform
 
 
@@ -54,3 +56,14 @@ def sprite_clip(stills, seed):
     pan = random.normal(0, 1, 2) * random.integers(2)
     background = Layer(stills[seed % len(stills)], camera((width, height), *pan, *random.normal(0, 0.002, 2)))
     return LayeredClip([background, *actor(), *actor()], (width, height), seed)
+
+
+def filmed(picture, count, size, seed=0, **move):
+    """(count, H, W, 3): an RGB `picture`, mirrored without end, under a `camera` that moves."""
+    return np.stack(list(LayeredClip([Layer(picture, camera(size, **move))], size, seed).frames(count)))
+
+
+def joined(paths, size):
+    """The videos' RGB frames at one size, end to end, and the numbers of the fields that span a join."""
+    clips = [read_video(path, Geometry(size), RGB) for path in paths]
+    return np.concatenate(clips), (np.cumsum([len(clip) for clip in clips[:-1]]) - 1).tolist()
