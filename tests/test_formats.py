@@ -112,10 +112,15 @@ def test_the_format_is_not_raised_under_an_older_writer(old, videos):
     assert Store(old).index.marker.format_version == 1
 
 
-def test_an_untouched_video_adopts_its_hash(old, videos):
+def test_an_untouched_video_adopts_its_hash_and_gets_motion_figures(old, videos):
     before = contents(old)
+    assert [row["motion_px"] for row in flowprep.ls(old)] == [None, None]
     report = extract(videos, old)
-    assert (report.skipped, report.unverified) == (2, [])
+    assert (report.done, report.unverified) == (2, []) and contents(old) == before
+    (figures,), video = report.stacks, Store(old)[RAW_KEYS[0]]
+    speeds = np.hypot(*video.flow(figures.stride)[:].swapaxes(0, 1)).mean(axis=(1, 2))
+    np.testing.assert_allclose(video.motion().motion_px, speeds, atol=0.05)
+    assert figures.kind.name == "motion" and extract(videos, old).skipped == 2
     write_raw(videos / RAW_KEYS[0], 0)
     write_raw(videos / RAW_KEYS[1], 1, changed=[45])
     report = extract(videos, old)

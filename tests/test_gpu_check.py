@@ -39,6 +39,8 @@ def test_a_sound_gpu_passes(cuda_device, method):
         ("tvl1", "tracking.follow", "misses a known motion"),
         ("tvl1", "tracking.take_where_negative", "misses a known motion"),
         ("dis", "correction.quantise", "does not decode to the same flow"),
+        ("dis", "motion.fit_camera", "motion figures are wrong"),
+        ("dis", "cuts.classify", "motion figures are wrong"),
         ("dis", "deflate.emit", "does not decode to the same flow"),
     ],
 )

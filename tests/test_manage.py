@@ -89,7 +89,8 @@ def test_patterns(pattern, numbers):
 def test_ls_gives_a_row_a_video(store, call):
     with_splits(store)
     row = {"key": KEYS[3], "label": "y", "frames": 3, "fps": 25, "width": 24, "height": 20}
-    row |= {"split": "val_1; test_2", "notes": "too short for stride 4"}
+    row |= {"split": "val_1; test_2", "notes": "too short for stride 4", "still_share": 0, "cuts": 0}
+    row |= {"motion_px": pytest.approx(1, abs=0.1), "object_motion_px": pytest.approx(0, abs=0.1)}
     assert flowprep.ls(store, "wave") == json.loads(call("ls", store, "w*", "--json")[1]) == [row]
     table = call("ls", store)[1].splitlines()
     assert [line.split()[0] for line in table] == ["key", *KEYS] and "24x20" in table[1]

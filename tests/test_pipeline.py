@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import nullcontext
+from functools import cache
 
 import cv2
 import numpy as np
@@ -18,6 +19,7 @@ from flowprep.pipeline import balance, prefetch
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.store import StackKey
+from flowprep.store.keys import MOTION, with_motion
 from flowprep.video.geometry import Geometry
 from flowprep.video.probe import Probe
 from flowprep.video.sources import Source
@@ -59,7 +61,14 @@ def clips(tmp_path_factory):
         [(23, 20, 24), (1, 20, 24), (4, 20, 24), (9, 17, 33), (6, 20, 24)],
     )
     frames = {f"{n}.mkv": panning(*shape, dx=n - 2, dy=1, seed=n) for n, shape in enumerate(shapes)}
+    frames["0.mkv"][[6, 7, 15]] = 0  # cuts, and a repeat
     return {Source(key, str(write_lossless(folder / key, each))): each for key, each in frames.items()}
+
+
+@cache
+def figures_alone(source, stack, gpu):
+    sink, _ = run_into_memory([Job(source, (stack,))], gpu or get_device("cpu"))
+    return sink.fields[source.key, stack]
 
 
 def assert_holds(sink, clips, stacks, device):
@@ -67,7 +76,9 @@ def assert_holds(sink, clips, stacks, device):
         for stack in stacks:
             stride, found = abs(stack.stride), sink.fields.get((source.key, stack), [])
             assert len(found) == max(0, len(frames) - stride)
-            if found:
+            if found and stack.kind is MOTION:
+                np.testing.assert_array_equal(found, figures_alone(source, stack, device.kind != "cpu" and device))
+            elif found:
                 step = -1 if stack.stride < 0 else 1
                 flow = device.upload(flow_on(device, frames[::step], stride, **QUICK)[::step])
                 np.testing.assert_array_equal(found, device.download(stack.correction.apply(device, flow)))
@@ -83,12 +94,13 @@ def test_bits_do_not_depend_on_batches_neighbours_or_pieces(clips, strides, batc
     device = get_device("cpu", threads=cores)
     device.batch_pixels = batch * 20 * 24
     stacks = tuple(StackKey("tvl1", stride, gamma) for stride in strides for gamma in (1.0, 5.0))
+    stacks = tuple(with_motion(stacks))
     starts = [0, *sorted(cuts)]
     jobs = [Job(source, stacks, start, stop) for source in clips for start, stop in zip(starts, [*starts[1:], None])]
     sink, outcomes = run_into_memory(jobs, device, cores)
     assert_holds(sink, clips, stacks, device)
     assert sorted(sink.ended) == sorted(job.source.key for job in jobs)
-    assert 2 * sum(outcome.pairs for outcome in outcomes) == sum(map(len, sink.fields.values()))
+    assert 3 * sum(outcome.pairs for outcome in outcomes) == sum(map(len, sink.fields.values()))
 
 
 @pytest.mark.parametrize("failing", ["__init__", "prepare", "solve", "pack"])
@@ -108,7 +120,7 @@ def test_running_out_of_memory_shrinks_the_batch(clips, device, monkeypatch, fai
             raise MemoryError
         return original(self, *arguments)
 
-    stacks = (StackKey("tvl1", 1), StackKey("tvl1", 1, 5.0), StackKey("tvl1", 3))
+    stacks = (StackKey("tvl1", 1), StackKey("tvl1", 1, 5.0), StackKey("tvl1", 3), StackKey("tvl1", 1).motion)
     with monkeypatch.context() as patch:
         patch.setattr(owner, failing, cramped)
         sink, _ = run_into_memory([Job(source, stacks) for source in clips], device)

@@ -16,6 +16,7 @@ from flowprep.methods.stream import FlowStream
 from flowprep.methods.tvl1.chains import Chains
 from flowprep.methods.tvl1.pyramids import Pyramids
 from flowprep.methods.tvl1.tracking import Tracker
+from flowprep.methods.window import Window
 from flowprep.pipeline.request import PAPER_STRIDES
 from flowprep.video.decode import read_video
 from flowprep.video.generated import ACTIONS, generated_clip
@@ -222,6 +223,16 @@ def test_memory_follows_the_stride_and_not_the_length():
 
     peak_bytes(40)  # loads the kernels
     assert peak_bytes(400) < 1.1 * peak_bytes(40)
+
+
+@pytest.mark.parametrize("strides", [[1, 4, 60], [-4, -60], [4, 60, -4, -60]])
+def test_the_planned_memory_covers_the_chains_of_each_direction(strides):
+    device, method = get_device("cpu", threads=1), method_spec("tvl1", "track")
+    tracemalloc.start()
+    window = Window(device, [method], 96, 128, strides, most_pairs=4)
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held_bytes == pytest.approx(window.held_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("override", [{"warps": 5}, {"iterations": [4, 8]}, {"finish_iterations": 2}])

@@ -30,6 +30,7 @@ from flowprep.slicing import slices
 from flowprep.store import FlowStack, StackKey
 from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.index import Index
+from flowprep.store.keys import with_motion
 from flowprep.store.records import Entry, Facts
 from flowprep.store.settings import Binding, Settings
 from flowprep.store.writer import Destination, ShardWriter
@@ -199,6 +200,7 @@ def _jobs_for(pairs: float, sources: list[Source], settings: Settings) -> list[J
         stop = max(stop, _MOST_FRAMES)
     fields = sum(min(stop, max(0, each.frames - s.stride) if each else stop) for each in probes for s in stacks)
     copies = sources * max(1, round(pairs / max(1, fields)))
+    stacks = tuple(sorted(with_motion(stacks)))
     return [Job(Source(str(number), source.path), stacks, stop=stop) for number, source in enumerate(copies)]
 
 

@@ -32,6 +32,7 @@ from flowprep.cli import options as shared
 @click.option("--fps", type=shared.NUMBER, help="Resample to this frame rate.")
 @click.option("--rgb/--no-rgb", default=None, help="Also store the resized frames, as JPEG.")
 @click.option("--flow/--no-flow", default=None, help="With --rgb --no-flow, only frames are stored.")
+@click.option("--stats-only", is_flag=True, default=None, help="Keep each field's motion figures, and not the field.")
 @click.option("--codec", type=shared.CODEC, help="[default: packed]")
 @click.option("--precision", type=shared.NUMBER, metavar="PX", help="The quantisation step.  [default: 1/16]")
 @click.option(

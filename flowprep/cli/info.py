@@ -49,6 +49,9 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         derived = ", derived from stored flow" if stack["derived"] else ""
         count = f"{stack['fields']:,} in {stack['videos']:,} videos"
         rows.append(("Stack", f"{key}: {count}, {stack['codec']}{coarse}{derived}"))
+    for each in summary["motion"]:
+        count = f"{each['fields']:,} fields in {each['videos']:,} videos"
+        rows.append(("Motion", f"{each['method']} stride {each['stride']}: figures of {count}"))
     rows += [("Dropped", f"stride {stride} for {n:,} short videos") for stride, n in summary["dropped_strides"].items()]
     remarks = {
         "Unfinished": (summary["unfinished_videos"], "videos; run extract again"),

@@ -18,7 +18,7 @@ from flowprep.printing import printable
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, for a spreadsheet.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every name exactly as it is.")
 def command(store: Path, patterns: tuple[str, ...], as_csv: bool, as_json: bool) -> None:
-    """List a store's videos.
+    """List a store's videos, with their motion in pixels a field and their cuts.
 
     A PATTERN is a key, a folder of keys, or a quoted pattern such as '*/a_*.avi'.
     """
@@ -48,10 +48,12 @@ def _cell(value: Any) -> Any:
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
-    lines = [("key", "label", "split", "frames", "fps", "size", "notes")]
+    lines = [("key", "label", "split", "frames", "fps", "size", "motion", "cuts", "notes")]
     for row in rows:
         key, label, split, notes = (printable(row[name]) for name in ("key", "label", "split", "notes"))
         size = f"{row['width']}x{row['height']}"
-        lines.append((key, label, split, str(row["frames"]), f"{row['fps']:.4g}", size, notes))
+        motion = "" if row["motion_px"] is None else f"{row['motion_px']:.2f}"
+        cuts = "" if row["cuts"] is None else str(row["cuts"])
+        lines.append((key, label, split, str(row["frames"]), f"{row['fps']:.4g}", size, motion, cuts, notes))
     widths = [max(map(len, column)) for column in zip(*lines)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]

@@ -1,13 +1,20 @@
 """A row for each video of a store."""
 
 import os
+import warnings
 from typing import Any
 
-from flowprep.store import Sample, Store, open_store
-from flowprep.store.keys import describe_stacks
+import numpy as np
+
+from flowprep.errors import DamagedStoreError
+from flowprep.methods.motion import STILL_PX
+from flowprep.store import Sample, Store, Video, open_store
+from flowprep.store.keys import describe_stacks, shortest_first
+from flowprep.store.resolver import DEFAULT_METHOD
 from flowprep.store.selection import Patterns, matching_keys
 
-COLUMNS = ("key", "label", "split", "frames", "fps", "width", "height", "notes")
+MOTION_COLUMNS = ("motion_px", "object_motion_px", "still_share", "cuts")
+COLUMNS = ("key", "label", "split", "frames", "fps", "width", "height", "notes", *MOTION_COLUMNS)
 
 
 def ls(store: Store | str | os.PathLike[str], patterns: Patterns = None) -> list[dict[str, Any]]:
@@ -15,6 +22,10 @@ def ls(store: Store | str | os.PathLike[str], patterns: Patterns = None) -> list
 
     Each has `key`, `label`, `split`, `frames`, `fps`, `width`, `height` and `notes`. Several labels, splits or notes
     are joined by "; ". A split is its role and its number, as in "train_1".
+
+    From its motion figures at its smallest stride, each also has the number of `cuts` and, over the fields between
+    them, the mean `motion_px`, the same without the camera (`object_motion_px`), and the share of fields whose mean is
+    under 0.1 px (`still_share`). What is not known is None.
     """
     opened = store if isinstance(store, Store) else open_store(store)
     samples: dict[str, list[Sample]] = {}
@@ -33,5 +44,32 @@ def ls(store: Store | str | os.PathLike[str], patterns: Patterns = None) -> list
         if key in opened.lost:
             notes.append(f"lost: {describe_stacks(opened.lost[key])}")
         shape = (video.frames, video.fps, video.width, video.height)
-        rows.append(dict(zip(COLUMNS, (key, "; ".join(labels), "; ".join(splits), *shape, "; ".join(notes)))))
+        values = (key, "; ".join(labels), "; ".join(splits), *shape, "; ".join(notes), *_motion_cells(video))
+        rows.append(dict(zip(COLUMNS, values)))
     return sorted(rows, key=lambda row: row["key"])
+
+
+def _motion_cells(video: Video) -> tuple[float | None, ...]:
+    if not video.motion_stacks:
+        return None, None, None, None
+    stack = min(video.motion_stacks, key=lambda each: (shortest_first(each.stride), each.method != DEFAULT_METHOD))
+    try:
+        motion = np.asarray(video.motion(stack.stride, method=stack.method))
+    except DamagedStoreError as error:
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)  # the other videos can still be listed
+        return None, None, None, None
+    cuts, is_in_shot = _count_cuts(motion["is_cut"], abs(stack.stride)), ~motion["is_cut"]
+    speeds, object_speeds = motion["motion_px"][is_in_shot], motion["object_motion_px"][is_in_shot]
+    if not len(speeds):
+        return None, None, None, cuts
+    totals = (speeds.sum(), object_speeds.sum(), np.count_nonzero(speeds < STILL_PX))
+    return *(round(float(total) / len(speeds), 3) for total in totals), cuts
+
+
+def _count_cuts(is_cut: np.ndarray, reach: int) -> int:
+    """The fewest that explain the marked fields, since a cut marks the `reach` fields that span it."""
+    cuts, explained = 0, 0
+    for field in np.flatnonzero(is_cut).tolist():
+        if field >= explained:
+            cuts, explained = cuts + 1, field + reach
+    return cuts

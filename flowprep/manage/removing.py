@@ -13,6 +13,7 @@ from flowprep.store import StackKey, Store
 from flowprep.store.compaction import OnProgress, compact
 from flowprep.store.filters import StackFilter
 from flowprep.store.history import History, Version
+from flowprep.store.keys import with_motion, without_implied_motion
 from flowprep.store.records import Entry
 from flowprep.store.removals import Tombstone
 from flowprep.store.selection import Patterns, keys_like, keys_named, matching_keys
@@ -140,7 +141,7 @@ def _video_tombstone(store: Store, keys: list[str], report: RemoveReport) -> Tom
     revision = 0
     for history in store.index.histories(keys):
         revision = max(revision, history.newest.revision)
-        report.stacks.update(history.current.stacks.keys())
+        report.stacks.update(_in_their_own_right(store, history.current.stacks))
     staying = set(store.videos).difference(keys)
     if staying:  # else the store keeps its defaults for the videos to come
         defaults = store.settings.requested.intersection(report.stacks)
@@ -169,10 +170,17 @@ def _stack_tombstone(store: Store, keys: list[str], chosen: StackFilter, report:
             revision = max(revision, history.newest.revision)
             stacks.update(part.stack for entry in history.entries for part in entry.parts)
         going = chosen.passing(stacks)
-        report.stacks.update(going)
+        report.stacks.update(_in_their_own_right(store, going))
         shown = stacks if history is None or key in store.lost else history.current.stacks.keys() or stacks
-        if shown and going.issuperset(shown):  # nothing would be left of it
+        if shown and going.issuperset(_in_their_own_right(store, shown)):  # nothing would be left of it
             report.videos.append(key)
     defaults, others = chosen.passing(store.settings.requested if keys else ()), store.index.places.keys() - set(keys)
     report.defaults = _unused(store, defaults, others, lambda version, stack: stack in version.stacks)
-    return Tombstone(revision, frozenset(report.videos), chosen, frozenset(keys), frozenset(report.defaults))
+    # Motion figures go with the last correction of their flow.
+    gone = with_motion(store.settings.requested) - with_motion(store.settings.requested.difference(report.defaults))
+    return Tombstone(revision, frozenset(report.videos), chosen, frozenset(keys), gone.union(report.defaults))
+
+
+def _in_their_own_right(store: Store, stacks: Collection[StackKey]) -> set[StackKey]:
+    """`stacks`, less the motion figures that only came with their flow."""
+    return without_implied_motion(stacks) | store.settings.requested.intersection(stacks)

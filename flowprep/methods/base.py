@@ -60,6 +60,11 @@ class Method(ABC):
         """Device memory for one slot, and for one pair of a `solve` call with its result."""
 
     @classmethod
+    def second_direction_bytes(cls, params: Any, height: int, width: int) -> int:
+        """What a slot takes on top of that, if strides longer than 1 go both forwards and backwards."""
+        return 0
+
+    @classmethod
     @abstractmethod
     def seconds_per_megapixel(cls, params: Any, device_kind: str) -> float:
         """Roughly what a pair costs one CPU core or a fast GPU. It only sizes tasks and estimates."""

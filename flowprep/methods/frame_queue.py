@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowprep.devices import Array, Device
+from flowprep.devices import Array
 from flowprep.methods.base import Memo
 from flowprep.methods.batches import Batch, Span, Wanted, cut_spans, overlaps
-from flowprep.methods.window import Window
+from flowprep.methods.window import Window, with_channels
 from flowprep.slicing import slices
 from flowprep.video.geometry import View
 
@@ -75,7 +75,7 @@ class FrameQueue:
             on_device = {}
             for view in set(self._views.values()):
                 joined = uploads.enter_context(device.uploading([chunks[index][view][rows] for index, rows in pieces]))
-                on_device[view] = _with_channels(device, joined, view.colour)
+                on_device[view] = with_channels(device, joined, view.colour)
             self.window.push({name: on_device[view] for name, view in self._views.items()})
 
     def _spans(self) -> Iterator[Span]:
@@ -90,15 +90,3 @@ class FrameQueue:
         spans = cut_spans(spans, rows)
         pairs = np.concatenate([span.pairs() for span in spans])
         return Batch(method, spans, self.window.solve(method, pairs, memo))
-
-
-def _with_channels(device: Device, frames: Array, colour: bool) -> Array:
-    """Grey or RGB `frames` as RGB if `colour`, and otherwise as grey."""
-    if colour == (frames.ndim == 4):
-        return frames
-    if colour:
-        return frames[..., None].repeat(3, axis=3)
-    grey = device.xp.empty(frames.shape[:3], np.uint8)
-    pixels = frames.shape[1] * frames.shape[2]
-    device.run("colour.to_grey", frames, pixels, grey, items=(pixels, len(frames)))
-    return grey

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+import numpy as np
+
 from flowprep.devices import Array, Device
 from flowprep.methods import MethodSpec
 from flowprep.methods.batches import Batch, Wanted
@@ -18,6 +20,7 @@ class FlowStream:
 
     A clip's fields at one stride come out in order. Memory follows the frame size and the longest of `strides`.
     Each frame size fills a batch of its own, as far as the device allows, so clips may finish out of order.
+    If it `measures_motion`, it also looks for cuts in the frames, and `measure` can be called.
     """
 
     def __init__(
@@ -26,9 +29,11 @@ class FlowStream:
         methods: Sequence[MethodSpec],
         strides: Collection[int],
         most_pairs: int = MOST_BATCH_PAIRS,
+        measures_motion: bool = False,
     ) -> None:
         self._device, self._methods, self._strides = device, methods, strides
         self._most_pairs = min(most_pairs, MOST_BATCH_PAIRS)
+        self._measures_motion = measures_motion
         self._queues: dict[Size, FrameQueue] = {}  # the one that was fed longest ago comes first
 
     def solve(self, clips: Iterable[Iterable[Array]]) -> Iterator[Batch]:
@@ -73,13 +78,22 @@ class FlowStream:
         window = self._queues[batch.flow.shape[2:]].window
         list(window.in_parts(len(batch.flow), lambda rows: work(batch.part(rows))))
 
+    def measure(self, batch: Batch) -> Array:
+        """The motion figures of the latest `batch` or a part of it, as (N, FIGURES) float32 on the device."""
+        meter = self._queues[batch.flow.shape[2:]].window.meter
+        if meter is None:
+            raise ValueError("the stream was made without measures_motion")
+        return meter.measure(batch.flow, np.concatenate([span.pairs() for span in batch.spans]))
+
     def _add_queue(self, size: Size) -> Iterator[Batch]:
         while self._queues and self._is_crowded():
             yield from self._drop_oldest_queue()
         self._device.trim_memory()  # the blocks of other sizes may be of no more use
         while True:
             try:
-                window = open_window(self._device, self._methods, *size, self._strides, self._most_pairs)
+                window = open_window(
+                    self._device, self._methods, *size, self._strides, self._most_pairs, self._measures_motion
+                )
                 break
             except FramesTooLargeError:
                 if not self._queues:

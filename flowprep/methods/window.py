@@ -9,6 +9,7 @@ from flowprep.devices import Array, Device, is_out_of_memory
 from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo, Workspace
+from flowprep.methods.motion import MotionMeter
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,7 @@ class Window:
     ----------
     strides : those that pairs will have; a negative one goes backwards
     most_pairs : an upper bound on the batch size
+    measures_motion : whether it has a `meter` for the fields' motion figures
 
     Attributes
     ----------
@@ -48,9 +50,10 @@ class Window:
         width: int,
         strides: Collection[int],
         most_pairs: int = MOST_BATCH_PAIRS,
+        measures_motion: bool = False,
     ) -> None:
         longest = max(map(abs, strides))
-        needs = [method.cls.memory_bytes(method.params, height, width) for method in methods]
+        needs = [memory_needs(method, height, width, strides) for method in methods]
         slot_bytes = sum(slot for slot, _ in needs)
         pair_bytes = max(pair for _, pair in needs) + _CONSUMER_BYTES_PER_PIXEL[device.kind] * height * width
         free_bytes = device.free_bytes()
@@ -66,6 +69,7 @@ class Window:
         self.batch_frames = max(1, batch_pairs // len(strides))
         self.workspace = Workspace(device, height, width, longest + self.batch_frames, tuple(strides), batch_pairs)
         self.methods = {method.name: method.cls(method.params, self.workspace) for method in methods}
+        self.meter = MotionMeter(device, height, width, self.workspace.slots) if measures_motion else None
         self.held_bytes = self.workspace.slots * slot_bytes
         self.pushed = 0
 
@@ -77,6 +81,9 @@ class Window:
         slots = (numbers % self.workspace.slots).astype(np.int32)
         for name, method in self.methods.items():
             method.prepare(frames[name], slots, memo)
+        if self.meter:  # last, since it must not see the frames twice if memory runs out
+            fewest_channels = min(frames.values(), key=lambda each: each.ndim)
+            self.meter.cuts.push(with_channels(self.workspace.device, fewest_channels, colour=False), int(slots[0]))
         self.workspace.frame_numbers[slots] = numbers
         self.pushed += count
 
@@ -106,13 +113,27 @@ class Window:
             workspace.device.release_memory()  # only now, since the error held on to the attempt's arrays
 
 
+def memory_needs(method: MethodSpec, height: int, width: int, strides: Collection[int]) -> tuple[int, int]:
+    """Device memory for one slot and for one pair, at these strides."""
+    slot_bytes, pair_bytes = method.cls.memory_bytes(method.params, height, width)
+    if min(strides) < -1 and max(strides) > 1:
+        slot_bytes += method.cls.second_direction_bytes(method.params, height, width)
+    return slot_bytes, pair_bytes
+
+
 def open_window(
-    device: Device, methods: Sequence[MethodSpec], height: int, width: int, strides: Collection[int], most_pairs: int
+    device: Device,
+    methods: Sequence[MethodSpec],
+    height: int,
+    width: int,
+    strides: Collection[int],
+    most_pairs: int,
+    measures_motion: bool,
 ) -> Window:
     """A Window, with half the batch each time that the device runs out of memory."""
     while True:
         try:
-            return Window(device, methods, height, width, strides, most_pairs)
+            return Window(device, methods, height, width, strides, most_pairs, measures_motion)
         except Exception as error:
             most_pairs = _halved(most_pairs, error, FramesTooLargeError)
         device.release_memory()
@@ -125,3 +146,15 @@ def _halved(pairs: int, error: Exception, giving_up: type[FlowprepError]) -> int
     if pairs == 1:
         raise giving_up(f"the device has no memory for even one pair: {error}") from None
     return pairs // 2
+
+
+def with_channels(device: Device, frames: Array, colour: bool) -> Array:
+    """Grey or RGB `frames` as RGB if `colour`, and otherwise as grey."""
+    if colour == (frames.ndim == 4):
+        return frames
+    if colour:
+        return frames[..., None].repeat(3, axis=3)
+    grey = device.xp.empty(frames.shape[:3], np.uint8)
+    pixels = frames.shape[1] * frames.shape[2]
+    device.run("colour.to_grey", frames, pixels, grey, items=(pixels, len(frames)))
+    return grey

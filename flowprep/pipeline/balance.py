@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_FLOW_PIXELS, MAX_FRAMES
 from flowprep.pipeline.jobs import Job, Recipe
-from flowprep.store.keys import StackKey, flow_stacks
+from flowprep.store.keys import MOTION, StackKey, solved_stacks
 from flowprep.video.probe import Probe
 from flowprep.video.sources import size_and_time
 
@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 @cache
 def _solved(stacks: tuple[StackKey, ...]) -> set[tuple[str, int]]:
-    return {(stack.method, stack.stride) for stack in flow_stacks(stacks)}
+    return {(stack.method, stack.stride) for stack in solved_stacks(stacks)}
 
 
 def source_sizes(jobs: Sequence[Job]) -> dict[str, int]:
@@ -105,7 +105,8 @@ class Costs:
     def __call__(self, work: Work) -> float:
         megapixels, stacks = 1e-6 * work.video.width * work.video.height, work.job.stacks
         solving = megapixels * sum(self.solve[method] * work.fields(stride) for method, stride in _solved(stacks))
-        encoding = megapixels * _ENCODE_SECONDS * sum(work.fields(stack.stride) for stack in stacks)
+        stored = sum(work.fields(stack.stride) for stack in stacks if stack.kind is not MOTION)
+        encoding = megapixels * _ENCODE_SECONDS * stored
         host = (self.decoding(work) + encoding) / self.cores + 0.001
         return max(solving, host) if self.kind == "cuda" else solving + host
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from flowprep.methods.window import FramesTooLargeError
 from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe, Sink
 from flowprep.pipeline.output import Output
 from flowprep.pipeline.prefetch import Chunk, Prefetcher
-from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
+from flowprep.store.keys import MOTION, RGB_STACK, StackKey, flow_stacks, methods_of, solved_stacks
 from flowprep.store.records import Failure
 from flowprep.video.geometry import View
 
@@ -60,7 +61,7 @@ def run_jobs(
 def _output_pixels(jobs: Sequence[Job], device: Device) -> int:
     """Room for more than one batch's output, so that a GPU is given the next batch before it has finished this one."""
     stacks = {stack for each in {job.stacks for job in jobs} for stack in each}
-    outputs_per_batch = len({stack.correction for stack in flow_stacks(stacks)}) + (RGB_STACK in stacks)
+    outputs_per_batch = max(1, len({stack.correction for stack in flow_stacks(stacks)})) + (RGB_STACK in stacks)
     return max(_FEWEST_OUTPUT_PIXELS, int(1.25 * outputs_per_batch * device.batch_pixels))
 
 
@@ -73,8 +74,10 @@ class _Engine:
         self.device, self.sink, self.output, self.on_progress = device, sink, output, on_progress
         stacks = {stack for each in {job.stacks for job in jobs} for stack in each}
         self.flow_stacks = flow_stacks(stacks)
+        self.measures_motion = any(stack.kind is MOTION for stack in stacks)
         methods = [recipe.methods[name] for name in methods_of(stacks)]
-        self.stream = FlowStream(device, methods, sorted({stack.stride for stack in self.flow_stacks}))
+        strides = sorted({stack.stride for stack in solved_stacks(stacks)})
+        self.stream = FlowStream(device, methods, strides, measures_motion=self.measures_motion)
         self.rgb_view = View(True, recipe.frames_resize)
         self.views = sorted({method.view for method in methods} | ({self.rgb_view} if RGB_STACK in stacks else set()))
         self.ending: list[Wanted] = []  # clips that are decoded to their end, and wait for the stream
@@ -119,7 +122,11 @@ class _Engine:
 
     def _emit_flow(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            for correction in sorted({stack.correction for stack in self.flow_stacks if stack.method == batch.method}):
+            corrections = sorted({stack.correction for stack in self.flow_stacks if stack.method == batch.method})
+            if self.measures_motion:
+                # Without fields, the figures must fill the output's room, or the host would run ever further ahead.
+                self.stream.run_in_parts(batch, partial(self._measure, 1 if corrections else batch.flow[0, 0].size))
+            for correction in corrections:
                 self.stream.run_in_parts(batch, partial(self._pack, correction))
             for span in batch.spans:
                 span.wanted.clip.pairs += span.length
@@ -127,13 +134,20 @@ class _Engine:
             self.on_progress(len(self.outcomes), self.pairs)
 
     def _pack(self, correction: Correction, batch: Batch) -> None:
-        """Pack the batch on the device, and queue the fields that their clips want with this correction."""
-        method, spans, flow = batch
         self.output.wait_for_room()
-        items = self.sink.pack(self.device, correction, flow)
-        row, pixels = 0, flow.shape[2] * flow.shape[3]
-        for span in spans:
-            clip, stack = span.wanted.clip, StackKey.of(method, span.stride, correction)
+        items = self.sink.pack(self.device, correction, batch.flow)
+        self._queue(batch, StackKey.of(batch.method, 1, correction), items, batch.flow.shape[2] * batch.flow.shape[3])
+
+    def _measure(self, pixels: int, batch: Batch) -> None:
+        self.output.wait_for_room()
+        figures = self.device.download_later(self.stream.measure(batch))
+        self._queue(batch, StackKey(batch.method, 1).motion, figures, pixels)
+
+    def _queue(self, batch: Batch, like: StackKey, items: Callable[[], Any], pixels: int) -> None:
+        """Queue each span's `items` whose clip wants a stack `like` this at its stride. Each counts as `pixels`."""
+        row = 0
+        for span in batch.spans:
+            clip, stack = span.wanted.clip, like._replace(stride=span.stride)
             if stack in clip.job.stacks:
                 span_rows = range(row, row + span.length)
                 self.output.put(clip, stack, span.start, items, span_rows, pixels)
@@ -142,6 +156,6 @@ class _Engine:
 
 def _strides_by_method(job: Job) -> dict[str, set[int]]:
     strides: dict[str, set[int]] = {}
-    for stack in flow_stacks(job.stacks):
+    for stack in solved_stacks(job.stacks):
         strides.setdefault(stack.method, set()).add(stack.stride)
     return strides

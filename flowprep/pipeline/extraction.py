@@ -44,6 +44,7 @@ def extract(
     fps: float | None = None,
     rgb: bool | None = None,
     flow: bool | None = None,
+    stats_only: bool | None = None,
     codec: str | None = None,
     precision: float | None = None,
     dataset: str | None = None,
@@ -74,9 +75,8 @@ def extract(
     """
     started, path = time.monotonic(), Path(os.path.abspath(store))
     where, geometry = Where(device, gpus, scheduler, client), Geometry(size, short_side, fps)
-    request = Request(
-        strides, gammas, scale, remove_dominant, methods, preset, overrides, geometry, rgb, codec, precision, flow
-    )
+    flow_options = (strides, gammas, scale, remove_dominant, methods, preset, overrides)
+    request = Request(*flow_options, geometry, rgb, codec, precision, flow, stats_only)
     policy = Policy(
         retries_failed=retry_failed,
         recomputes_unverified=recompute_unverified,

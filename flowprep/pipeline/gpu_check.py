@@ -22,6 +22,7 @@ from flowprep.devices.hardware import visible_gpus
 from flowprep.errors import DamagedStoreError, FaultyGpuError
 from flowprep.methods import CLASSICAL_METHODS, MethodSpec, method_spec
 from flowprep.methods.arrays import solve_frames
+from flowprep.methods.motion import MotionMeter
 from flowprep.methods.stream import FlowStream
 from flowprep.methods.torch_method import NotFiniteError
 from flowprep.methods.tvl1.params import TrackParams
@@ -82,7 +83,7 @@ def _check(device: CudaDevice, method: MethodSpec) -> str | None:
     if record and os.path.exists(record):
         return None
     try:
-        fault = find_fault(device, method)
+        fault = find_fault(device, method) or _motion_fault(device)
     except Exception as error:
         if is_out_of_memory(error) or not is_cuda_fault(error):
             raise
@@ -160,6 +161,20 @@ def _error_px(flow: np.ndarray, clip: LayeredClip, stride: int) -> float:
     kernel = np.ones((2 * _EDGE_PX + 1,) * 2, np.uint8)
     interiors = [cv2.erode(mask.astype(np.uint8), kernel, borderValue=[0]) > 0 for mask in (square, scene)]
     return max(float(error[interior].mean()) for interior in interiors)
+
+
+def _motion_fault(device: Device) -> str | None:
+    """Measures the true flow of a long stride, whose frames are far enough apart to need the search for a shift."""
+    clip = _known_motion()
+    first, *_, last = (frame[..., 1] for frame in clip.frames(_TRACKED_STRIDE + 1))
+    flow = clip.flow(0, _TRACKED_STRIDE)
+    meter = MotionMeter(device, _HEIGHT, _WIDTH, slots=3)
+    meter.cuts.push(device.upload(np.stack([first, last, last[::-1, ::-1]])), first_slot=0)
+    figures = device.download(meter.measure(device.upload(np.stack([flow, flow])), np.array([[0, 1], [1, 2]])))
+    u, v = flow[:, 0, 0]  # the scene's
+    lengths = [np.hypot(*flow).mean(), np.hypot(flow[0] - u, flow[1] - v).mean(), u, 0, 0, v, 0, 0]
+    is_right = np.allclose(figures, [[*lengths, False, False], [*lengths, True, False]], atol=_STEP_PX)
+    return None if is_right else "its motion figures are wrong for a known motion"
 
 
 def _survives(codec: FlowCodec, device: Device, flow: Array) -> bool:

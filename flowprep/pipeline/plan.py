@@ -11,7 +11,7 @@ from flowprep.store import Store
 from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.history import History, Version
 from flowprep.store.index import Index
-from flowprep.store.keys import FLOW, StackKey
+from flowprep.store.keys import FLOW, StackKey, with_motion
 from flowprep.store.losses import Lost
 from flowprep.store.records import Entry, Failure
 from flowprep.store.settings import Settings
@@ -47,13 +47,14 @@ class Planner:
         self._store, self._settings, self._policy, self._revision = store, settings, policy, revision
         self._geometry = settings.geometry.describe()
         self._lost_stacks = {} if store is None else store.lost
+        self._requested = with_motion(settings.requested)
         self._plan = Plan()
 
     def plan(self, share: Sequence[Source], listed: Sequence[Source], read: Fingerprinter) -> Plan:
         """The plan for `share`. Moves are decided on all that is `listed`, so that the parts of a run agree."""
         store = self._store
         if store is None:
-            wanted = tuple(sorted(self._settings.requested))
+            wanted = tuple(sorted(self._requested))
             return Plan([Job(source, wanted, revision=self._revision) for source in share])
         unmatched = []
         for each in compare(share, store.index, read, adopt=self._policy.adopts_hashes):
@@ -89,7 +90,7 @@ class Planner:
             version = None
         wanted = self._wanted(source.key)
         if history and version is not history.current:  # it replaces all that readers see now
-            wanted = wanted.union(history.current.stacks)
+            wanted = wanted | with_motion(history.current.stacks)
         if history is None or version is None or not self._has_own_geometry(version):
             self._plan.jobs.append(Job(source, tuple(sorted(wanted)), revision=revision))
             return
@@ -143,7 +144,7 @@ class Planner:
 
     def _wanted(self, key: str) -> frozenset[StackKey]:
         lost = self._lost(key)
-        return self._settings.requested | lost if lost else self._settings.requested
+        return self._requested | with_motion(lost) if lost else self._requested
 
     def _missing(self, wanted: frozenset[StackKey], version: Version, key: str) -> tuple[StackKey, ...]:
         missing = {stack for stack in wanted.difference(version.stacks) if not version.has(stack)} | self._lost(key)

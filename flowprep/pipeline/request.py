@@ -11,7 +11,7 @@ from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, checked_stride, listed, positive_number
 from flowprep.methods import MethodSpec, method_spec, preset_of, recorded_spec
 from flowprep.store.codecs import flow_codec
-from flowprep.store.keys import RGB_STACK, StackKey, flow_stacks, methods_of
+from flowprep.store.keys import MOTION, RGB_STACK, StackKey, methods_of, solved_stacks, without_implied_motion
 from flowprep.store.resolver import DEFAULT_METHOD, likely_scales
 from flowprep.store.settings import Settings, deciding_params
 from flowprep.video.geometry import Geometry
@@ -35,6 +35,7 @@ class Request:
     codec: str | None = None
     precision: float | None = None
     flow: bool | None = None
+    stats_only: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("strides", "gammas", "methods"):
@@ -44,8 +45,8 @@ class Request:
     def resolve(self, stored: Settings | None) -> Settings:
         """The settings of this run. Its `requested` are the stacks that it wants."""
         defaults = stored or Settings()
-        stacks = self._flow_stacks(defaults.requested)
-        if self.rgb or (self.rgb is None and RGB_STACK in defaults.requested):
+        stacks = without_implied_motion(self._solved_stacks(defaults.requested))
+        if self.rgb or (self.rgb is None and RGB_STACK in defaults.requested and not self.stats_only):
             stacks.add(RGB_STACK)
         if not stacks:
             raise FlowprepError("with no flow and no frames there is nothing to store; add --rgb or --flow")
@@ -56,10 +57,10 @@ class Request:
         precision = positive_number("precision", defaults.precision if self.precision is None else self.precision, 16)
         return Settings(self._geometry(stored), codec, precision, methods, frozenset(stacks))
 
-    def _flow_stacks(self, earlier: frozenset[StackKey]) -> set[StackKey]:
+    def _solved_stacks(self, earlier: frozenset[StackKey]) -> set[StackKey]:
         """The stacks asked for earlier, with each given option put in place of theirs."""
         options = (self.strides, self.gammas, self.scale, self.remove_dominant, self.methods, self.preset)
-        describes_flow = bool(self.overrides) or any(option is not None for option in options)
+        describes_flow = bool(self.overrides or self.stats_only) or any(option is not None for option in options)
         if self.flow is False and describes_flow:
             raise FlowprepError("--no-flow contradicts the options that describe flow, such as --stride; give one")
         if self.flow is False or (earlier == {RGB_STACK} and not self.flow and not describes_flow):
@@ -73,17 +74,36 @@ class Request:
         }
         # Earlier stacks that differ only in what is given now lead to the same new ones.
         replaced = {name: values[0] for name, values in given.items() if values}
-        models = {stack._replace(**replaced) for stack in flow_stacks(earlier) or {StackKey(DEFAULT_METHOD, 1)}}
+        models = {stack._replace(**replaced) for stack in self._models(earlier)}
         stacks = set()
         for model in models:
             choices = (values or [getattr(model, name)] for name, values in given.items())
             for method, stride, gamma, remove_dominant in product(*choices):
                 stack = StackKey(method, stride, gamma, model.scale, remove_dominant)
-                for scale in self._scales(stack, earlier):
-                    stacks.add(StackKey.of(method, stride, Correction(gamma, scale, remove_dominant)))
+                if model.kind is MOTION:
+                    stacks.add(stack.motion)
+                else:
+                    corrections = (Correction(gamma, each, remove_dominant) for each in self._scales(stack, earlier))
+                    stacks.update(StackKey.of(method, stride, correction) for correction in corrections)
                 if len(stacks) > MAX_STACKS:
                     raise FlowprepError(f"that is over {MAX_STACKS} stacks a video; give fewer strides or gammas")
         return stacks
+
+    def _models(self, earlier: frozenset[StackKey]) -> set[StackKey]:
+        """The earlier stacks, as fields or as motion figures alone if the options say which."""
+        about_fields = (self.gammas, self.scale, self.remove_dominant, self.codec, self.precision)
+        describes_fields = bool(self.flow) or any(option is not None for option in about_fields)
+        models = without_implied_motion(solved_stacks(earlier)) or {StackKey(DEFAULT_METHOD, 1)}
+        if self.stats_only and describes_fields:
+            raise FlowprepError(
+                "--stats-only keeps no fields, so it contradicts --flow, --gamma, --scale, --remove-dominant, --codec "
+                "and --precision; give one or the other"
+            )
+        if self.stats_only:
+            return {stack.motion for stack in models}
+        if describes_fields or self.stats_only is False:
+            return {stack.uncorrected if stack.kind is MOTION else stack for stack in models}
+        return models
 
     def _scales(self, stack: StackKey, earlier: frozenset[StackKey]) -> list[float]:
         """An earlier γ keeps its own scale. One that is given takes those that a reader would look for."""

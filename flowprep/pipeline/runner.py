@@ -19,6 +19,7 @@ from flowprep.errors import (
     NoGpuLeftError,
     RunAbortedError,
 )
+from flowprep.methods.window import memory_needs
 from flowprep.pipeline import balance, task
 from flowprep.pipeline.cluster import Cluster, Death, local_cluster, users_cluster
 from flowprep.pipeline.gpu_pool import GpuPool
@@ -150,7 +151,8 @@ def _drop_in_survey(gpus: GpuPool, error: GpuError) -> None:
 
 def _window_bytes(works: Sequence[balance.Work], recipe: Recipe) -> int:
     job, video = max(works, key=lambda work: work.video.width * work.video.height)
-    needs = [method.cls.memory_bytes(method.params, video.height, video.width) for method in recipe.methods.values()]
+    strides = [stack.stride for stack in job.stacks]
+    needs = [memory_needs(method, video.height, video.width, strides) for method in recipe.methods.values()]
     library_bytes = max((method.cls.library_bytes for method in recipe.methods.values()), default=0)
     return library_bytes + sum((job.reach + 2) * slot + 3 * pair for slot, pair in needs)
 

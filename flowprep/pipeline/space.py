@@ -10,6 +10,8 @@ from flowprep.store.quantising import DEFAULT_PRECISION_PX
 from flowprep.store.settings import Settings
 from flowprep.units import format_bytes
 
+_RECORD_BYTES = 900  # for each video: its frame times, and its lines in the manifest, the index and the receipt
+
 
 def check_space(store: Path, needed_bytes: int) -> None:
     free_bytes = shutil.disk_usage(next(folder for folder in (store, *store.parents) if folder.exists())).free
@@ -26,9 +28,10 @@ def estimated_bytes(works: Sequence[Work], settings: Settings) -> int:
     for stack in {stack for stacks in {work.job.stacks for work in works} for stack in stacks}:
         detail = abs(stack.stride) * max(1, stack.gamma) * DEFAULT_PRECISION_PX / settings.precision
         per_pixel[stack] = stack.kind.codec(settings.codec).bytes_per_pixel(detail)
-    return round(
+    return _RECORD_BYTES * len(works) + round(
         sum(
-            work.video.width * work.video.height * per_pixel[stack] * work.fields(stack.stride)
+            (work.video.width * work.video.height * per_pixel[stack] + stack.kind.fixed_bytes)
+            * work.fields(stack.stride)
             for work in works
             for stack in work.job.stacks
         )

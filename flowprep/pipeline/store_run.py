@@ -20,7 +20,7 @@ from flowprep.pipeline.shard_sink import open_shard_sink
 from flowprep.pipeline.space import check_space, estimated_bytes
 from flowprep.store import Store
 from flowprep.store.classes import folder_of, with_new_classes
-from flowprep.store.keys import methods_of
+from flowprep.store.keys import methods_of, without_implied_motion
 from flowprep.store.marker import FORMAT_VERSION, output_marker
 from flowprep.store.quantising import coarse_step_notes
 from flowprep.store.removals import Tombstone
@@ -83,7 +83,9 @@ class StoreRun:
         report.failures, report.unverified = plan.failures, sorted(plan.unverified)
         report.skipped = report.videos - len({job.source.key for job in plan.jobs}) - len(plan.failures)
         report.moved = {str(entry.moved_from): entry.key for entry in plan.moves}
-        report.stacks = sorted({stack for stacks in {job.stacks for job in plan.jobs} for stack in stacks})
+        report.stacks = sorted(
+            {stack for each in {job.stacks for job in plan.jobs} for stack in without_implied_motion(each)}
+        )
 
         if plan.ambiguous:
             which = counted_examples(plan.ambiguous, "video")

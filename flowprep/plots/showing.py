@@ -105,7 +105,11 @@ class _Grid:
         scale: float | None,
     ) -> None:
         if not flow_stacks(video.stacks):
-            why = f"{video.frames} frames, too few for the store's strides" if video.dropped_strides else "no flow"
+            why = (
+                f"{video.frames} frames, too few for the store's strides"
+                if video.dropped_strides
+                else "no flow; add it with: flowprep extract VIDEOS -o STORE --flow"
+            )
             raise NotStoredError(f"{video.key!r} has {why}")
         strides = sorted(set(map(checked_stride, strides or ())), key=shortest_first)
         self.method = method or choose_method(store.settings.requested, strides[0] if strides else None)

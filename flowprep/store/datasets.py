@@ -10,7 +10,9 @@ import numpy as np
 
 from flowprep.slicing import ceil_div
 from flowprep.store.codecs import Encoded
-from flowprep.store.records import Part
+from flowprep.store.keys import MOTION
+from flowprep.store.motion import ROW_BYTES
+from flowprep.store.records import MOTION_TABLE, Part
 from flowprep.store.shard import OFFSETS_SUFFIX
 
 _CHUNK_BYTES = 32 << 10
@@ -87,6 +89,24 @@ class _ByteWriter(PartWriter):
         return self.part
 
 
-def start_part(file: h5py.File, part: Part, size: tuple[int, int]) -> PartWriter:
+class _RowWriter(PartWriter):
+    """Motion figures. They join the shard's table when they are finished, so that a part's rows lie together."""
+
+    def __init__(self, file: h5py.File, part: Part, table: bytearray) -> None:
+        super().__init__(file, part._replace(dataset=MOTION_TABLE))
+        self._table, self._held = table, bytearray()
+
+    def _write(self, items: Sequence[Encoded]) -> None:
+        self._held += b"".join(items)
+
+    def finish(self) -> Part:
+        first_row = len(self._table) // ROW_BYTES
+        self._table += self._held
+        return self.part._replace(first_row=first_row)
+
+
+def start_part(file: h5py.File, part: Part, size: tuple[int, int], motion_table: bytearray) -> PartWriter:
     """`size` is the fields' width and height."""
+    if part.stack.kind is MOTION:
+        return _RowWriter(file, part, motion_table)
     return _ChunkWriter(file, part, *size) if part.codec.is_hdf5_chunk else _ByteWriter(file, part)

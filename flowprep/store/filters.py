@@ -6,12 +6,15 @@ from typing import Any
 
 from flowprep.errors import NotStoredError
 from flowprep.limits import checked_stride, listed, positive_number
-from flowprep.store.keys import FLOW, StackKey, describe_stacks
+from flowprep.store.keys import FRAMES, MOTION, StackKey, describe_stacks
 
 
 @dataclass(frozen=True)
 class StackFilter:
-    """A flow stack passes if it has one of the values of each option that is not empty."""
+    """A flow stack passes if it has one of the values of each option that is not empty.
+
+    Motion figures belong to every correction of their flow, so they pass only if no γ or scale is chosen.
+    """
 
     methods: tuple[str, ...] = ()
     strides: tuple[int, ...] = ()
@@ -32,8 +35,10 @@ class StackFilter:
         return cls(*values, flow=any(values), rgb=bool(rgb))
 
     def __contains__(self, stack: StackKey) -> bool:
-        if stack.kind is not FLOW:
+        if stack.kind is FRAMES:
             return self.rgb
+        if stack.kind is MOTION and (self.gammas or self.scales):
+            return False
         return (
             self.flow
             and (not self.methods or stack.method in self.methods)

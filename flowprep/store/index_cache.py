@@ -16,7 +16,7 @@ from isal import isal_zlib
 from flowprep.slicing import slices
 from flowprep.store.files import write_file
 from flowprep.store.marker import FORMAT_VERSION
-from flowprep.store.records import Part
+from flowprep.store.records import parts_in
 
 INDEX_FILE = "index.npz"
 UNKNOWN = -1  # a size that the cache of a format 1 store does not have
@@ -66,7 +66,7 @@ def blocks_of(shard: str, manifest: list[dict[str, Any]]) -> Iterator[Block]:
 def _is_whole(entry: dict[str, Any]) -> bool:
     if entry["failure"] or not entry["video"]:
         return False
-    parts = (Part.from_json(part, "") for part in entry["stacks"])
+    parts = parts_in(entry, "")
     return any(part.stop - part.start == part.stack.length(entry["video"]["frames"]) for part in parts)
 
 

@@ -1,11 +1,12 @@
 """What a stack is: its kind, the key that names it, and how it is encoded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from flowprep.correction import DEFAULT_SCALE_PX, Correction
-from flowprep.store.codecs import FLOW_CODECS, FRAME_CODEC, Codec
+from flowprep.methods.motion import FIGURES
+from flowprep.store.codecs import FLOW_CODECS, FRAME_CODEC, MOTION_CODEC, Codec
 from flowprep.store.quantising import step_px
 
 
@@ -17,13 +18,15 @@ class Encoding(NamedTuple):
     @property
     def fidelity(self) -> tuple[bool, bool, float]:
         """Of two encodings of one stack, the one with the greater is closer to the solver's flow."""
-        return not self.derived, FLOW_CODECS[self.codec].is_lossless, -self.step_px
+        is_lossless = self.codec == MOTION_CODEC.name or FLOW_CODECS[self.codec].is_lossless
+        return not self.derived, is_lossless, -self.step_px
 
 
 class Kind(ABC):
     """What the items of a stack are."""
 
     name: str
+    fixed_bytes = 0  # what an item takes on disk, whatever the frame size
 
     @abstractmethod
     def length(self, frames: int, stride: int) -> int:
@@ -72,11 +75,33 @@ class _Frames(Kind):
         return 0.0
 
 
-FLOW, FRAMES = _Flow(), _Frames()
+class _Motion(Kind):
+    """The figures that sum up each field of one method and stride, before any correction."""
+
+    name = "motion"
+    fixed_bytes = 10
+
+    def length(self, frames: int, stride: int) -> int:
+        return FLOW.length(frames, stride)
+
+    def item_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return (FIGURES,)
+
+    def codec(self, name: str) -> Codec:
+        return MOTION_CODEC
+
+    def step_px(self, precision: float, correction: Correction, width: int, height: int) -> float:
+        return 0.0
+
+
+FLOW, FRAMES, MOTION = _Flow(), _Frames(), _Motion()
 
 
 class StackKey(NamedTuple):
-    """Names one of a video's stacks. Make it with `of`, which gives equal corrections equal keys."""
+    """Names one of a video's stacks. Make it with `of`, which gives equal corrections equal keys.
+
+    Frames have no stride, and motion figures no γ: theirs is 0. Ask for the `kind`.
+    """
 
     method: str
     stride: int
@@ -92,17 +117,24 @@ class StackKey(NamedTuple):
     @property
     def kind(self) -> Kind:
         """What its items are."""
-        return FLOW if self.stride else FRAMES
+        if not self.stride:
+            return FRAMES
+        return FLOW if self.gamma else MOTION
 
     @property
     def correction(self) -> Correction:
         """Its γ, scale and removal of dominant motion."""
-        return Correction(self.gamma, self.scale, self.remove_dominant)
+        return Correction(self.gamma, self.scale, self.remove_dominant) if self.kind is FLOW else Correction()
 
     @property
     def uncorrected(self) -> "StackKey":
         """The key of the flow that it is corrected from."""
         return StackKey(self.method, self.stride)
+
+    @property
+    def motion(self) -> "StackKey":
+        """The key of the motion figures of its method and stride."""
+        return StackKey(self.method, self.stride, gamma=0.0)
 
     def length(self, frames: int) -> int:
         """Its number of fields or frames, in a video of so many frames."""
@@ -123,6 +155,8 @@ class StackKey(NamedTuple):
         """The options of `flowprep extract` that compute this stack."""
         if self.kind is FRAMES:
             return "--rgb"
+        if self.kind is MOTION:
+            return f"--method {self.method} --stride {self.stride} --stats-only"
         # Nothing is left out, since an omitted option would take the store's value.
         scale = f" --scale {self.scale:g}" if self.gamma != 1 else ""
         dominant = "--remove-dominant" if self.remove_dominant else "--keep-dominant"
@@ -141,13 +175,28 @@ def flow_stacks(stacks: Iterable[StackKey]) -> set[StackKey]:
     return {stack for stack in stacks if stack.kind is FLOW}
 
 
+def solved_stacks(stacks: Iterable[StackKey]) -> set[StackKey]:
+    """Those for which flow is computed: its fields, and its motion figures."""
+    return {stack for stack in stacks if stack.kind is not FRAMES}
+
+
+def with_motion(stacks: Collection[StackKey]) -> frozenset[StackKey]:
+    """`stacks`, and the motion figures that are always stored with flow."""
+    return frozenset(stacks).union(stack.motion for stack in flow_stacks(stacks))
+
+
+def without_implied_motion(stacks: Collection[StackKey]) -> set[StackKey]:
+    """The reverse: motion figures stay only where their flow is not among `stacks`."""
+    return set(stacks).difference(stack.motion for stack in flow_stacks(stacks))
+
+
 def methods_of(stacks: Iterable[StackKey]) -> list[str]:
-    return sorted({stack.method for stack in flow_stacks(stacks)})
+    return sorted({stack.method for stack in solved_stacks(stacks)})
 
 
 def describe_stacks(stacks: Iterable[StackKey]) -> str:
     """Such as "tvl1 stride 1,4, gamma 1,5; RGB frames"."""
-    stacks = set(stacks)
+    stacks = without_implied_motion(set(stacks))
     strides: dict[StackKey, list[int]] = {}  # by the rest of the key
     for stack in sorted(flow_stacks(stacks), key=lambda stack: (stack.method, shortest_first(stack.stride), stack)):
         strides.setdefault(stack._replace(stride=1), []).append(stack.stride)
@@ -157,6 +206,10 @@ def describe_stacks(stacks: Iterable[StackKey]) -> str:
         removed = ", dominant motion removed" if stack.remove_dominant else ""
         gammas.setdefault((f"{stack.method} stride {_listed(its_strides)}", scale + removed), []).append(stack.gamma)
     groups = [f"{before}, gamma {_listed(sorted(values))}{after}" for (before, after), values in gammas.items()]
+    figures = [stack for stack in stacks if stack.kind is MOTION]
+    for method in methods_of(figures):
+        its_strides = sorted((stack.stride for stack in figures if stack.method == method), key=shortest_first)
+        groups.append(f"motion figures of {method} stride {_listed(its_strides)}")
     return "; ".join([*groups, "RGB frames"] if RGB_STACK in stacks else groups)
 
 

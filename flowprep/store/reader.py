@@ -17,11 +17,12 @@ from flowprep.store.annotations import Annotations, Sample, Span, folder_annotat
 from flowprep.store.classes import load_classes, with_new_classes
 from flowprep.store.history import Version
 from flowprep.store.index import Index
-from flowprep.store.keys import FLOW, RGB_STACK, StackKey, describe_stacks
+from flowprep.store.keys import FLOW, MOTION, RGB_STACK, StackKey, describe_stacks
 from flowprep.store.losses import Lost, find_losses
+from flowprep.store.motion import read_motion
 from flowprep.store.receipts import RECEIPTS
 from flowprep.store.records import Failure
-from flowprep.store.resolver import choose_method, resolve
+from flowprep.store.resolver import choose_method, resolve, resolve_motion
 from flowprep.store.settings import Settings, load_settings
 from flowprep.store.shard import read_times
 from flowprep.store.stacks import FlowStack, FrameStack, OcclusionStack
@@ -172,7 +173,8 @@ class Video:
     ----------
     key : its name in the store
     frames, width, height, fps : after resizing and resampling
-    stacks : the StackKey of each stored stack
+    stacks : the StackKey of each stored stack of flow or frames
+    motion_stacks : likewise, with the `method` and `stride` of each stack of motion figures
     dropped_strides : strides that were asked for, but that it is too short for
     notes : what was unusual about decoding it
     """
@@ -183,11 +185,9 @@ class Video:
         facts = version.facts
         self._store, self._requested = store.path, store.settings.requested
         self._version, self._facts, self._shard = version, facts, version.described.shard
-        self.key, self.stacks, self.dropped_strides = (
-            version.described.key,
-            sorted(version.stacks),
-            version.dropped_strides,
-        )
+        self.key, self.dropped_strides = version.described.key, version.dropped_strides
+        self.stacks = sorted(stack for stack in version.stacks if stack.kind is not MOTION)
+        self.motion_stacks = sorted(stack for stack in version.stacks if stack.kind is MOTION)
         self.frames, self.width, self.height, self.fps = facts.frames, facts.width, facts.height, facts.fps
         self.notes = list(facts.notes)
 
@@ -249,11 +249,10 @@ class Video:
         """`flow`, for a flow key such as those in `stacks`."""
         stacks = self._version.stacks
         if key.kind is not FLOW:
-            raise NotStoredError("flow has no stride 0; rgb() gives the frames")
+            raise NotStoredError("flow has no stride 0 or gamma 0; rgb() gives the frames, and motion() the figures")
         if key in stacks:
             return FlowStack(self._store, stacks[key], self._facts)
-        if not key.length(self.frames):
-            raise NotStoredError(f"{self.key!r} has {self.frames} frames, too few for stride {key.stride}")
+        self._require_frames(key)
         plain = stacks.get(key.uncorrected)
         if plain is None:
             raise self._missing(key)
@@ -271,11 +270,33 @@ class Video:
         stride = checked_stride(stride)
         method = method or choose_method(self._requested.union(self.stacks), stride)
         keys = (StackKey(method, stride), StackKey(method, -stride))
-        missing = [key for key in keys if key not in self._version.stacks]
-        if missing and keys[0].length(self.frames):
+        self._require_frames(keys[0])
+        if missing := [key for key in keys if key not in self._version.stacks]:
             both = f"--method {method} --stride {abs(stride)},{-abs(stride)} --gamma 1 --keep-dominant"
             raise self._missing(missing[0], ", and occlusion needs uncorrected flow in both directions", both)
         return OcclusionStack(*map(self.stack, keys))
+
+    def motion(self, stride: int | None = None, *, method: str | None = None) -> np.recarray:
+        """A record for each field of `flow(stride)`, by default at the smallest stride. It reads no field.
+
+        Lengths are in pixels of the stored frame size, before any correction, and not divided by the stride.
+
+        Returns
+        -------
+        A NumPy record array of frames - |stride| records, whose columns are its attributes:
+
+        motion_px : (N,) float32, the mean length of the field's vectors
+        object_motion_px : (N,) float32, the same after subtracting the camera's flow
+        camera_px : (N, 2) float32, the camera's flow (u, v) at the centre of the frame
+        camera : (N, 2, 3) float32. At the pixel (x, y), the camera's flow is ``camera[t] @ (x, y, 1)``
+        is_cut : (N,) bool, whether there is a cut between the field's two frames. Its other figures then mean nothing
+        is_repeat : (N,) bool, whether the picture stays the same from the one to the other
+        """
+        key = resolve_motion(self.motion_stacks or self._requested, stride, method)
+        self._require_frames(key)
+        if key not in self._version.stacks:
+            raise self._missing(key)
+        return read_motion(self._store, self._version.stacks[key], self.width, self.height)
 
     def rgb(self) -> FrameStack:
         """A lazy (frames, H, W, 3) stack, if the store was made with `--rgb`."""
@@ -283,7 +304,11 @@ class Video:
             raise self._missing(RGB_STACK)
         return FrameStack(self._store, self._version.stacks[RGB_STACK], self._facts)
 
+    def _require_frames(self, key: StackKey) -> None:
+        if not key.length(self.frames):
+            raise NotStoredError(f"{self.key!r} has {self.frames} frames, too few for stride {key.stride}")
+
     def _missing(self, key: StackKey, why: str = "", options: str = "") -> NotStoredError:
-        has = f" (it has {describe_stacks(self.stacks)})" if self.stacks else ""
+        has = f" (it has {describe_stacks(self._version.stacks)})" if self._version.stacks else ""
         command = f"flowprep extract {shlex.join([*self._version.located.given, '-o', str(self._store)])}"
         return NotStoredError(f"{self.key!r} has no {key}{has}{why}; add it with: {command} {options or key.options()}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flowprep.store.files import names_in, read_json, write_file, write_json
-from flowprep.store.keys import Encoding, StackKey
+from flowprep.store.keys import Encoding, StackKey, without_implied_motion
 from flowprep.store.records import Entry
 
 RECEIPTS, REMOVALS = "receipts", "removals"
@@ -38,7 +38,8 @@ def held_by(entries: Iterable[Entry]) -> list[Held]:
     for entry in entries:
         if entry.parts or entry.facts:
             encodings = {part.stack: part.encoding for part in entry.parts}
-            held.append(Held(entry.key, entry.revision, list(encodings), list(encodings.values())))
+            stacks = sorted(without_implied_motion(encodings))  # repairing flow brings its motion figures back too
+            held.append(Held(entry.key, entry.revision, stacks, [encodings[stack] for stack in stacks]))
     return held
 
 

@@ -1,16 +1,18 @@
 """What a shard's manifest says about its content."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from flowprep.store.codecs import Codec
-from flowprep.store.keys import Encoding, StackKey
+from flowprep.store.codecs import MOTION_CODEC, Codec
+from flowprep.store.keys import MOTION, Encoding, StackKey
 from flowprep.video.sources import Fingerprint
 
 Decoding = dict[str, int | float | str]  # how a video's frames were made; docs/format.md lists the names
+MOTION_TABLE = "motion"  # the dataset with all of a shard's motion figures
+MOTION_ENCODING = Encoding(MOTION_CODEC.name, 0.0)
 
 
 class Part(NamedTuple):
@@ -22,19 +24,28 @@ class Part(NamedTuple):
     stop: int
     dataset: str
     shard: str = ""
+    first_row: int = 0  # where motion figures begin in their dataset, which parts share
 
     @property
     def codec(self) -> Codec:
         return self.stack.kind.codec(self.encoding.codec)
 
     def to_json(self) -> dict[str, Any]:
+        if self.stack.kind is MOTION:
+            rows = {"start": self.start, "stop": self.stop, "first_row": self.first_row}
+            return {"method": self.stack.method, "stride": self.stack.stride, **rows}
         place = {"start": self.start, "stop": self.stop, "dataset": self.dataset}
         return {"kind": self.stack.kind.name, **self.stack._asdict(), **self.encoding._asdict(), **place}
 
-    @classmethod
-    def from_json(cls, part: dict[str, Any], shard: str) -> "Part":
+
+def parts_in(entry: dict[str, Any], shard: str) -> Iterator[Part]:
+    """The parts of an entry that is given as JSON."""
+    for part in entry["stacks"]:
         stack, encoding = _stack_and_encoding(_stack_values(part), _encoding_values(part))
-        return cls(stack, encoding, part["start"], part["stop"], part["dataset"], shard)
+        yield Part(stack, encoding, part["start"], part["stop"], part["dataset"], shard)
+    for part in entry.get("motion", ()):
+        stack = _motion_key(part["method"], part["stride"])
+        yield Part(stack, MOTION_ENCODING, part["start"], part["stop"], MOTION_TABLE, shard, part["first_row"])
 
 
 _stack_values, _encoding_values = itemgetter(*StackKey._fields), itemgetter(*Encoding._fields)
@@ -44,6 +55,11 @@ _stack_values, _encoding_values = itemgetter(*StackKey._fields), itemgetter(*Enc
 def _stack_and_encoding(stack: tuple[Any, ...], encoding: tuple[Any, ...]) -> tuple[StackKey, Encoding]:
     """A store has millions of parts, and few different ones of these."""
     return StackKey(*stack), Encoding(*encoding)
+
+
+@lru_cache(maxsize=4096)
+def _motion_key(method: str, stride: int) -> StackKey:
+    return StackKey(method, stride).motion
 
 
 class Failure(NamedTuple):
@@ -104,7 +120,8 @@ class Entry:
             "written_ns": self.written_ns,
             "video": self.facts and self.facts._asdict(),
             "failure": self.failure and {"stage": self.failure.stage, "reason": self.failure.reason},
-            "stacks": [part.to_json() for part in self.parts],
+            "stacks": [part.to_json() for part in self.parts if part.stack.kind is not MOTION],
+            "motion": [part.to_json() for part in self.parts if part.stack.kind is MOTION],
         }
 
     @classmethod
@@ -114,7 +131,7 @@ class Entry:
             entry["path"],
             Fingerprint(**entry["fingerprint"]),
             entry["revision"],
-            [Part.from_json(part, shard) for part in entry["stacks"]],
+            list(parts_in(entry, shard)),
             Facts(**entry["video"]) if entry["video"] else None,
             Failure(entry["key"], **entry["failure"]) if entry["failure"] else None,
             entry["written_ns"],
@@ -144,6 +161,14 @@ class _PartJson(StackJson):
     start: int
     stop: int
     dataset: str
+
+
+class _MotionJson(TypedDict):
+    method: str
+    stride: int
+    start: int
+    stop: int
+    first_row: int
 
 
 class _FingerprintJson(TypedDict):
@@ -183,3 +208,4 @@ class EntryJson(TypedDict):
     video: _FactsJson | None
     failure: _FailureJson | None
     stacks: list[_PartJson]
+    motion: NotRequired[list[_MotionJson]]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flowprep.store.files import json_files, read_json, write_file
 from flowprep.store.filters import StackFilter
-from flowprep.store.keys import StackKey
+from flowprep.store.keys import MOTION, StackKey
 from flowprep.store.receipts import REMOVALS, note_tombstone
 from flowprep.store.records import Entry
 
@@ -34,7 +34,8 @@ class Tombstone:
         note_tombstone(store, name)
 
     def has_stack(self, key: str, stack: StackKey) -> bool:
-        return (self.stacks_of is None or key in self.stacks_of) and stack in self.stacks
+        is_chosen = stack in self.stacks or (stack.kind is MOTION and stack in self.defaults)
+        return is_chosen and (self.stacks_of is None or key in self.stacks_of)
 
     def has_default(self, stack: StackKey) -> bool:
         return stack in self.defaults or (self.stacks_of is None and stack in self.stacks)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 
 from flowprep.correction import DEFAULT_SCALE_PX, Correction
 from flowprep.errors import NotStoredError
-from flowprep.store.keys import StackKey, flow_stacks, methods_of, shortest_first
+from flowprep.limits import checked_stride
+from flowprep.store.keys import StackKey, flow_stacks, methods_of, shortest_first, solved_stacks
 
 DEFAULT_METHOD = "tvl1"
 
@@ -22,10 +23,10 @@ def resolve(
 
     Raises NotStoredError, with the choices, if there are several.
     """
+    stored = flow_stacks(stored) or stored  # a store of motion figures alone still says which flow is meant
     method = method or choose_method(stored, stride)
     if stride is None:
-        strides = (stack.stride for stack in flow_stacks(stored) if stack.method == method)
-        stride = min(strides, key=shortest_first, default=1)
+        stride = _smallest_stride(stored, method)
     key = StackKey.of(method, stride, Correction(gamma, DEFAULT_SCALE_PX if scale is None else scale, remove_dominant))
     if scale is not None:
         return key
@@ -36,8 +37,20 @@ def resolve(
     return key._replace(scale=scales[0])
 
 
+def resolve_motion(stored: Collection[StackKey], stride: int | None = None, method: str | None = None) -> StackKey:
+    """The key of motion figures, in the same way."""
+    method = method or choose_method(stored, stride)
+    return StackKey(method, _smallest_stride(stored, method) if stride is None else checked_stride(stride)).motion
+
+
+def _smallest_stride(stored: Iterable[StackKey], method: str) -> int:
+    strides = (stack.stride for stack in solved_stacks(stored) if stack.method == method)
+    return min(strides, key=shortest_first, default=1)
+
+
 def choose_method(stored: Collection[StackKey], stride: int | None = None) -> str:
     """The only method that is stored at `stride`, or else at any; among several, TV-L1."""
+    stored = flow_stacks(stored) or stored
     names = methods_of(stack for stack in stored if stack.stride == stride) or methods_of(stored)
     if len(names) > 1 and DEFAULT_METHOD not in names:
         raise NotStoredError(f"there is {' and '.join(names)} flow; choose one with --method or method=")
@@ -48,7 +61,7 @@ def likely_scales(stored: Iterable[StackKey], key: StackKey) -> list[float]:
     """The scales of the corrected stacks that are most like `key`, whose own scale is ignored."""
     if key.gamma == 1:
         return [DEFAULT_SCALE_PX]
-    corrected = [stack for stack in stored if stack.gamma != 1]
+    corrected = [stack for stack in flow_stacks(stored) if stack.gamma != 1]
     same_gamma = [stack for stack in corrected if stack.gamma == key.gamma]
     same_flow = [stack for stack in same_gamma if stack.uncorrected == key.uncorrected]
     same = [stack for stack in same_flow if stack.remove_dominant == key.remove_dominant]

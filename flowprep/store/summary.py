@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flowprep.store.annotations import ANNOTATIONS_FILE, Span
-from flowprep.store.keys import StackKey, describe_stacks
+from flowprep.store.keys import MOTION, StackKey, describe_stacks
 from flowprep.store.reader import Store, Video
 from flowprep.units import counted_examples
 
@@ -61,6 +61,12 @@ def summarise(store: Store) -> dict[str, Any]:
         "stacks": [
             {**stack._asdict(), "kind": stack.kind.name, "codec": codec, "derived": derived, **asdict(total)}
             for (stack, codec, derived), total in sorted(totals.items())
+            if stack.kind is not MOTION
+        ],
+        "motion": [
+            {"method": stack.method, "stride": stack.stride, "videos": total.videos, "fields": total.fields}
+            for (stack, _, _), total in sorted(totals.items())
+            if stack.kind is MOTION
         ],
         "dropped_strides": {str(stride): count for stride, count in sorted(dropped.items()) if stride in strides},
         "dataset": store.annotations.dataset,

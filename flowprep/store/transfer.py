@@ -10,7 +10,8 @@ from flowprep.devices.hardware import count_cores
 from flowprep.slicing import slices
 from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.history import Version
-from flowprep.store.keys import Encoding, StackKey
+from flowprep.store.keys import MOTION, Encoding, StackKey
+from flowprep.store.motion import read_rows
 from flowprep.store.records import Part
 from flowprep.store.shard import read_checked, read_times
 from flowprep.store.stacks import FlowStack
@@ -23,8 +24,12 @@ def copy_parts(store: Path, parts: Sequence[Part], writer: ShardWriter, video: O
     """Copy ascending parts of one stack without decoding them. Where they overlap, an item is copied once."""
     reached = 0
     for part in parts:
-        for start, items in read_checked(store, part, max(reached, part.start)):
-            writer.append(video, part.stack, part.encoding, start, items)
+        first = max(reached, part.start)
+        if part.stack.kind is MOTION:
+            writer.append(video, part.stack, part.encoding, first, list(map(bytes, read_rows(store, part, first))))
+        else:
+            for start, items in read_checked(store, part, first):
+                writer.append(video, part.stack, part.encoding, start, items)
         reached = part.stop
 
 

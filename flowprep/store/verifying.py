@@ -10,8 +10,9 @@ import numpy as np
 from flowprep.devices.hardware import count_cores
 from flowprep.errors import DamagedStoreError
 from flowprep.store.compaction import OnProgress
+from flowprep.store.keys import MOTION
 from flowprep.store.reader import Store
-from flowprep.store.records import Entry
+from flowprep.store.records import MOTION_TABLE, Entry
 from flowprep.store.shard import ShardGoneError, open_shard, read_checked, read_manifest
 from flowprep.store.writing import Say, open_for_writing, set_aside, settle
 
@@ -71,7 +72,11 @@ def _check_shard(store: Path, shard: str) -> int:
     count = 0
     with open_shard(store, shard) as file:
         np.asarray(file["timestamps"]), np.asarray(file["source_frames"])
-        for part in (part for entry in entries for part in entry.parts):
+        parts = [part for entry in entries for part in entry.parts]
+        ends = [part.first_row + part.stop - part.start for part in parts if part.stack.kind is MOTION]
+        if ends and len(file[MOTION_TABLE][:]) < max(ends):
+            raise DamagedStoreError("the table of motion figures is too short")
+        for part in (part for part in parts if part.stack.kind is not MOTION):
             if part.codec.is_hdf5_chunk and file[part.dataset].attrs["scale"] != part.encoding.step_px:
                 raise DamagedStoreError(f"{part.dataset} has the wrong scale")
             count += sum(len(items) for _, items in read_checked(store, part, part.start))

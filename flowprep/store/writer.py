@@ -19,6 +19,7 @@ from flowprep.store.datasets import PartWriter, start_part
 from flowprep.store.files import publish
 from flowprep.store.keys import Encoding, StackKey, methods_of
 from flowprep.store.marker import FORMAT_VERSION
+from flowprep.store.motion import write_table
 from flowprep.store.receipts import RECEIPTS, held_by, write_receipt
 from flowprep.store.records import Entry, Facts, Part
 from flowprep.store.settings import Binding, needed_files
@@ -26,6 +27,7 @@ from flowprep.store.shard import SHARDS
 
 MOST_SHARD_BYTES = 2 << 30
 MOST_SHARD_SECONDS = 60
+_MOST_TABLE_BYTES = 32 << 20  # of motion figures, which wait in memory
 _WRITEBACK_BYTES = 32 << 20
 _METADATA_CACHE_BYTES = 128 << 10  # as counted on disk; in memory, a dataset's metadata is many times as large
 
@@ -84,7 +86,7 @@ class ShardWriter:
         if dataset is None:
             self._datasets += 1
             name = f"stacks/{self._datasets}_{stack.method}_s{stack.stride}_g{stack.gamma:g}"
-            dataset = start_part(self._file, Part(stack, encoding, start, start, name), video.size)
+            dataset = start_part(self._file, Part(stack, encoding, start, start, name), video.size, self._motion_table)
         dataset.append(items)
         video.datasets[stack, encoding, dataset.part.stop] = dataset
         self._bytes += sum(map(len, items))
@@ -93,7 +95,8 @@ class ShardWriter:
             span = (self._flushed_bytes, self._bytes - self._flushed_bytes)
             os.posix_fadvise(self._file.id.get_vfd_handle(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed_bytes = self._bytes
-        if self._bytes > MOST_SHARD_BYTES or time.monotonic() - self._started > MOST_SHARD_SECONDS:
+        is_full = self._bytes > MOST_SHARD_BYTES or len(self._motion_table) > _MOST_TABLE_BYTES
+        if is_full or time.monotonic() - self._started > MOST_SHARD_SECONDS:
             self.publish()
 
     def end(self, video: OpenEntry, facts: Facts | None = None, timestamps: Any = (), source_frames: Any = ()) -> None:
@@ -136,6 +139,8 @@ class ShardWriter:
         }
         for table, values in tables.items():
             self._file.create_dataset(table, data=np.asarray(values), compression=1 if len(values) else None)
+        if self._motion_table:
+            write_table(self._file, self._motion_table)
         self._file.close()
         self.published_bytes += self._path.stat().st_size
         for folder in (RECEIPTS, SHARDS):
@@ -171,6 +176,7 @@ class ShardWriter:
             self._file.attrs["store_id"] = np.bytes_(self.destination.store_id)
             self._entries: list[Entry] = []
             self._timestamps, self._source_frames = array("d"), array("q")
+            self._motion_table = bytearray()
             self._datasets = self._bytes = self._flushed_bytes = 0
             self._started = time.monotonic()
 

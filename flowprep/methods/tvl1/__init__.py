@@ -38,6 +38,10 @@ class TvL1(Method):
         return slot, pair
 
     @classmethod
+    def second_direction_bytes(cls, params: TvL1Params, height: int, width: int) -> int:
+        return Tracker.memory_bytes(params.levels(height, width))[0] if isinstance(params, TrackParams) else 0
+
+    @classmethod
     def seconds_per_megapixel(cls, params: TvL1Params, device_kind: str) -> float:
         return sum(map(_pixel_iterations, params.levels(1000, 1000))) * _SECONDS_PER_PIXEL_ITERATION[device_kind]
 

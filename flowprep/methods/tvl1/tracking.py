@@ -46,7 +46,7 @@ class Tracker:
 
     @staticmethod
     def memory_bytes(levels: Sequence[Level]) -> tuple[int, int]:
-        """What tracking adds to a slot: a step and a chain, one way. And to a pair: its candidates and their costs."""
+        """What tracking adds to a slot: a step and a chain each way. And to a pair: its candidates and their costs."""
         field_bytes = 8 * _working(levels).width * _working(levels).height
         return 2 * field_bytes, 6 * field_bytes
 

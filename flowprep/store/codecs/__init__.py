@@ -6,6 +6,7 @@ Codecs import Numba and OpenCV on first use, so that opening a store loads neith
 from flowprep.errors import FlowprepError
 from flowprep.store.codecs.base import WHOLE, Codec, Crop, Encoded, FlowCodec
 from flowprep.store.codecs.exact import Exact
+from flowprep.store.codecs.figures import Figures
 from flowprep.store.codecs.jpeg import JpegFlow, JpegFrames
 from flowprep.store.codecs.packed import Packed
 
@@ -13,6 +14,7 @@ __all__ = [
     "DEFAULT_CODEC",
     "FLOW_CODECS",
     "FRAME_CODEC",
+    "MOTION_CODEC",
     "WHOLE",
     "Codec",
     "Crop",
@@ -24,6 +26,7 @@ __all__ = [
 FLOW_CODECS: dict[str, FlowCodec] = {codec.name: codec for codec in (Packed(), Exact(), JpegFlow())}
 DEFAULT_CODEC = Packed.name
 FRAME_CODEC = JpegFrames()
+MOTION_CODEC = Figures()
 
 
 def flow_codec(name: str) -> FlowCodec:
