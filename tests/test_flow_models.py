@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score
 
 from flowprep.errors import FlowprepError
+from flowprep.loading import ClipSampler
 from flowprep.store import Annotations, Sample, Span, StackKey
 from flowprep.train import backbone
 from flowprep.train.comparison import FlowOptions, missing_original
@@ -272,3 +273,15 @@ def test_trainers_use_forward_flow_unless_told_otherwise(root, copy, tmp_path):
     tested = metrics["predictions"][0]
     scores = predict(tmp_path / "run", root / "videos" / tested["video"])
     assert scores[tested["predicted"]] == pytest.approx(tested["score"], abs=0.05)
+
+
+def test_a_store_of_motion_figures_alone_is_refused_with_the_command_that_adds_flow(root, tmp_path, call):
+    store = extracted(root / "videos", tmp_path / "store", stats_only=True)
+    features = ("--features", write_features(tmp_path / "rgb.npz", store.samples))
+    commands = [["select"], *(["train", model] for model in ("i3d", "mhi", "idt"))]
+    for command in [*commands, ["train", "two-stream", *features], ["train", "hal", *features]]:
+        status, _, errors = call(*command, store.path, "-o", tmp_path / "run")
+        assert status == 2 and "(it has motion figures of tvl1 stride 1); add it with: flowprep extract" in errors
+        assert not (tmp_path / "run").exists()
+    with pytest.raises(FlowprepError, match="it has motion figures"):
+        ClipSampler(store)
