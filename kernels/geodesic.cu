@@ -15,8 +15,12 @@ struct Link {
 };
 constexpr unsigned long long UNUSED = ~0ull;  // links start with every bit set
 
-// Every index that is read from memory passes this before it is used. It also rejects -1, which means "none".
-__device__ __forceinline__ bool is_index(int index, int count) { return (unsigned)index < (unsigned)count; }
+// Every index that is read from memory passes this before it is used. -1 means "none". Any other value outside the
+// array comes from a bug or a faulty card, so the launch fails, and the host gets a CUDA error at its next wait.
+__device__ __forceinline__ int checked(int index, int count) {
+    assert(-1 <= index && index < count);
+    return index;
+}
 
 // Solves the eikonal equation by raster sweeps in four directions. Pixels on an anti-diagonal do not depend on each
 // other, so a block that takes one at a time computes exactly what a sequential sweep does.
@@ -93,14 +97,16 @@ extern "C" __global__ void join_cells(
     if (y >= height) return;
     distance += (size_t)blockIdx.y * width * height, labels += (size_t)blockIdx.y * width * height;
     heads += (size_t)blockIdx.y * points, links += (size_t)blockIdx.y * capacity;
-    const int from = labels[at], neighbours[4] = {at - (x > 0), at + (x + 1 < width), y ? at - width : at, y + 1 < height ? at + width : at};
+    const int from = checked(labels[at], points);
+    const int neighbours[4] = {at - (x > 0), at + (x + 1 < width), y ? at - width : at, y + 1 < height ? at + width : at};
 #pragma unroll
     for (int other : neighbours) {
-        const int to = labels[other];
-        if (!is_index(from, points) || !is_index(to, points) || from == to) continue;
+        const int to = checked(labels[other], points);
+        if (from < 0 || to < 0 || from == to) continue;
         const unsigned long long ends = (unsigned long long)from << 32 | to;
         int slot = (unsigned)(ends * 0x9E3779B97F4A7C15ull >> 32) % capacity;
-        for (int tries = 0; tries < capacity; ++tries, slot = slot + 1 < capacity ? slot + 1 : 0) {
+        for (int tries = 0;; ++tries, slot = slot + 1 < capacity ? slot + 1 : 0) {
+            assert(tries < capacity);
             const unsigned long long found = atomicCAS(&links[slot].ends, UNUSED, ends);
             if (found == UNUSED) links[slot].next = atomicExch(heads + from, slot);
             else if (found != ends) continue;
@@ -126,13 +132,14 @@ struct Nearest {
     {
         match(0) = source, distance(0) = 0.f;
         for (int settled = 0; settled < min(count, most - 1); ++settled)
-            for (int slot = heads[match(settled)]; is_index(slot, capacity);) {
+            for (int slot = heads[match(settled)]; checked(slot, capacity) >= 0;) {
                 const Link link = links[slot];
                 const int to = (int)link.ends;
+                assert(0 <= to && to < points);
                 const float length = distance(settled) + link.length;
                 const auto beats = [&](int k) { return length < distance(k) || (length == distance(k) && to < match(k)); };
                 slot = link.next;
-                if (!is_index(to, points) || (count == most && !beats(most - 1))) continue;
+                if (count == most && !beats(most - 1)) continue;
                 int place = count;
 #pragma unroll 8
                 for (int k = 0; k < count; ++k) place = match(k) == to ? k : place;
@@ -203,10 +210,10 @@ extern "C" __global__ void paint(
 {
     const int at = thread_number(), area = width * height;
     if (at >= area) return;
-    const int label = labels[(size_t)blockIdx.y * area + at], point = is_index(label, columns * rows) ? label : 0;
+    const int label = checked(labels[(size_t)blockIdx.y * area + at], columns * rows), point = max(label, 0);
     const float dx = at % width - origin - point % columns * step, dy = at / width - origin - point / columns * step;
     for (int axis = 0; axis < 2; ++axis) {
         const float* const model = models + ((size_t)blockIdx.y * columns * rows + point) * 6 + 3 * axis;
-        flow[((size_t)blockIdx.y * 2 + axis) * area + at] = label != point ? 0.f : model[0] * dx + model[1] * dy + model[2];
+        flow[((size_t)blockIdx.y * 2 + axis) * area + at] = label < 0 ? 0.f : model[0] * dx + model[1] * dy + model[2];
     }
 }

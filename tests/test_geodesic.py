@@ -1,6 +1,9 @@
 """EpicFlow's edge maps and its interpolation, before refinement."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -95,6 +98,49 @@ def test_cuda_keeps_the_pairs_of_a_batch_apart(cuda_device):
     np.testing.assert_array_equal(cuda_device.download(found.labels), expected.labels)
     np.testing.assert_array_equal(cuda_device.download(found.supported().values), expected.supported().values)
     np.testing.assert_allclose(cuda_device.download(found.interpolate(30)), expected.interpolate(30), atol=1e-3)
+
+
+def use_damaged_cells(device, part):
+    grid = Grid(columns=4, rows=3, origin=4, step=8)
+    cost, values = np.full((1, 24, 32), 0.5, np.float32), np.ones((1, 3, 3, 4), np.float32)
+    cells = Cells(device, device.upload(cost), device.upload(np.int32([[0, 0]])), Matches(device.upload(values), grid))
+    heads, points, links, capacity = cells.graph
+    if part in ("painted label", "joined label"):
+        cells.labels[0, 5, 5] = points
+    elif part == "head":
+        heads[0, 3] = capacity
+    elif part == "target":
+        links[..., 0] = -1
+    elif part == "next":
+        links[..., 3] = -2
+    if part in ("joined label", "full table"):
+        heads[:], links[:] = -1, -1
+        graph = (heads, points, links, 5 if part == "full table" else capacity)
+        device.run("geodesic.join_cells", device.upload(cost), cells.labels, 32, 24, *graph, items=(24 * 32, 1))
+        device.download(heads)
+    else:
+        device.download(cells.interpolate(5))
+
+
+DAMAGED_PARTS = ["painted label", "joined label", "head", "target", "next", "full table"]
+
+
+@pytest.mark.parametrize("part", DAMAGED_PARTS)
+def test_a_bad_index_is_an_error_on_the_cpu(part):
+    with pytest.raises(IndexError, match="bad index"):
+        use_damaged_cells(get_device("cpu"), part)
+
+
+@pytest.mark.parametrize("part", DAMAGED_PARTS)
+def test_a_bad_index_fails_the_launch(cuda_device, request, part):
+    """In another process, since CUDA cannot be used again after that."""
+    code = f"""
+from tests.conftest import open_device
+from tests.test_geodesic import use_damaged_cells
+use_damaged_cells(open_device({request.node.callspec.params["cuda_device"]!r}), {part!r})
+"""
+    run = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode and "Assertion" in run.stderr
 
 
 def test_lab_is_opencvs(device):

@@ -9,6 +9,14 @@ TO, LENGTH, NEXT = 0, 2, 3
 
 
 @jit
+def _checked(index: int, count: int, least: int = -1) -> int:
+    """Every index that is read from memory passes this before it is used. -1 means "none"."""
+    if not least <= index < count:
+        raise IndexError("EpicFlow's graph of cells holds a bad index")
+    return index
+
+
+@jit
 def _sweep(
     cost: np.ndarray, distance: np.ndarray, labels: np.ndarray, stale: np.ndarray, leftwards: bool, upwards: bool
 ) -> bool:
@@ -100,15 +108,15 @@ def join_cells(
         for y in range(height):
             for x in range(width):
                 for i, j in ((min(x + 1, width - 1), y), (x, min(y + 1, height - 1))):
-                    one, other = labels[pair, y, x], labels[pair, j, i]
+                    one, other = _checked(labels[pair, y, x], points), _checked(labels[pair, j, i], points)
                     if one == other or one < 0 or other < 0:
                         continue
                     for source, target in ((one, other), (other, one)):
                         slot = heads[pair, source]
-                        while slot >= 0 and table[slot, TO] != target:
+                        while _checked(slot, capacity) >= 0 and table[slot, TO] != target:
                             slot = table[slot, NEXT]
                         if slot < 0:
-                            slot, used = used, used + 1
+                            slot, used = _checked(used, capacity), used + 1
                             table[slot, TO], table[slot, NEXT], lengths[slot, LENGTH] = target, heads[pair, source], FAR
                             heads[pair, source] = slot
                         lengths[slot, LENGTH] = min(lengths[slot, LENGTH], distance[pair, y, x] + distance[pair, j, i])
@@ -130,8 +138,9 @@ def _nearest(heads: np.ndarray, links: np.ndarray, most: int) -> tuple[np.ndarra
         distance[0], listed_for[source], known[source] = 0, source, 0
         for settled in range(most - 1):
             slot = heads[match[settled]] if settled < count else -1
-            while slot >= 0:
-                to, length, slot = links[slot, TO], distance[settled] + lengths[slot, LENGTH], links[slot, NEXT]
+            while _checked(slot, len(links)) >= 0:
+                to = _checked(links[slot, TO], points, 0)
+                length, slot = distance[settled] + lengths[slot, LENGTH], links[slot, NEXT]
                 if listed_for[to] == source:
                     if length >= known[to]:
                         continue
@@ -218,7 +227,7 @@ def paint(
     for pair in range(len(labels)):
         for y in range(height):
             for x in range(width):
-                label = labels[pair, y, x]
+                label = _checked(labels[pair, y, x], columns * rows)
                 dx, dy = x - origin - label % columns * step, y - origin - label // columns * step
                 for axis in range(2):
                     slopes = models[pair, label, axis, 0] * dx + models[pair, label, axis, 1] * dy
