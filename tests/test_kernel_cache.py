@@ -4,13 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
+from numba import TypingError
 
 import flowprep
-from flowprep.devices import caches
+from flowprep.devices import caches, compiling
 from flowprep.devices.cpu import kernel_cache
 from flowprep.devices.cpu.jit import jit
 from tests.support import extracted, panning, write_lossless
@@ -109,3 +112,54 @@ def test_cupy_keeps_its_kernels_in_memory_if_it_has_no_folder(tmp_path, monkeypa
     caches.go_without_an_unwritable_cupy_cache()
     assert os.environ.get("CUPY_CACHE_IN_MEMORY") == (None if has_home else "1")
     assert os.path.isdir(os.environ.get("CUPY_CACHE_DIR", tmp_path / ".cupy/kernel_cache"))
+
+
+def test_of_several_processes_one_compiles_and_all_say_so(install):
+    """Each waits until all have missed the cache."""
+    (install / "devices/cpu/example.py").write_text("from .jit import jit\n@jit\ndef one(): return 1")
+    code = """
+import os, time
+from flowprep.devices.compiling import listening
+from flowprep.devices.cpu.example import one
+
+def meet():
+    os.makedirs(f"missed/{os.getpid()}")
+    while len(os.listdir("missed")) < 3:
+        time.sleep(0.01)
+
+with listening(meet):
+    print(one(), len(one.stats.cache_misses))
+"""
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(run_in, [install] * 3, [code] * 3)) == ["1 0", "1 0", "1 1"]
+    assert not list(install.rglob("*.lock"))
+
+
+def test_a_listener_hears_of_compiling_once_and_not_of_loading(folder):
+    heard = []
+    with compiling.listening(lambda: heard.append("cold")):
+        assert not is_loaded() and not is_loaded(np.int32)
+    with compiling.listening(lambda: heard.append("warm")):
+        assert is_loaded()
+    assert heard == ["cold"]
+
+
+def test_a_kernel_that_does_not_compile_keeps_no_lock(folder):
+    with pytest.raises(TypingError):
+        jit(doubled)(3)
+    assert not list(folder.iterdir())
+
+
+def test_a_suspended_process_is_not_waited_for_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_PATIENCE_SECONDS", 0.1)
+    with FileLock(tmp_path / "a.lock"), compiling.taking_turns([tmp_path / "a.lock", tmp_path / "b.lock"]):
+        assert [path.name for path in tmp_path.iterdir()] == ["a.lock"]
+
+
+def test_cupy_compiles_once_and_then_loads_without_a_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUPY_CACHE_DIR": str(tmp_path)})
+    events = []
+    for identity in ("sm_90", "sm_90", "sm_75"):
+        with compiling.listening(lambda: events.append("heard")):
+            caches.compile_once_with_cupy(lambda: events.append(len(list(tmp_path.glob("*.lock")))), identity)
+    assert events == ["heard", 1, 0, "heard", 1]

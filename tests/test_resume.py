@@ -217,8 +217,8 @@ def test_the_estimate_lists_the_stacks_that_a_run_will_compute(videos, store):
 def test_a_video_that_decodes_differently_gets_all_its_stacks_anew(videos, store, tmp_path, monkeypatch, change):
     frames, before = Container.frames, contents(store)
 
-    def other_decoder(self, on_progress):
-        rows = list(frames(self, on_progress))
+    def other_decoder(self, on_progress, fps):
+        rows = list(frames(self, on_progress, fps))
         return iter(rows[1:] if change == "drop a frame" else [(frame, 2 * time) for frame, time in rows])
 
     shown = []

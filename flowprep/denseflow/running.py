@@ -11,6 +11,7 @@ from flowprep.denseflow.markers import Status, check_markers
 from flowprep.denseflow.options import METHOD_OF, Options
 from flowprep.denseflow.sink import open_file_sink
 from flowprep.devices import get_device, is_cuda_fault, is_out_of_memory
+from flowprep.devices.compiling import COMPILING_MESSAGE, listening
 from flowprep.devices.hardware import count_cores, visible_gpus
 from flowprep.errors import FaultyGpuError, FlowprepError, NoGpuLeftError, RunAbortedError
 from flowprep.methods import method_spec
@@ -21,6 +22,7 @@ from flowprep.pipeline.jobs import Job, OpenSink, Outcome, Recipe
 from flowprep.pipeline.report import Report
 from flowprep.pipeline.runner import Observer, Where, plan_run
 from flowprep.store.keys import RGB_STACK, StackKey
+from flowprep.units import format_seconds
 from flowprep.video.inputs import LIST_SUFFIXES
 from flowprep.video.lists import read_list
 from flowprep.video.sources import Source, exists, suffix_of
@@ -75,8 +77,9 @@ def _compute(
         try:
             device = get_device("cuda" if has_spare_gpu else where.device)
             observer.message(f"Devices: {device.description}")
-            prove(device, recipe.methods.values())
-            return run_jobs(jobs, recipe, sink, device, count_cores(), may_move=has_spare_gpu)
+            with listening(partial(observer.message, COMPILING_MESSAGE)):
+                prove(device, recipe.methods.values())
+                return run_jobs(jobs, recipe, sink, device, count_cores(), may_move=has_spare_gpu)
         except Exception as error:
             is_gpus_fault = isinstance(error, FaultyGpuError) or is_cuda_fault(error) or is_out_of_memory(error)
             if isinstance(error, FaultyGpuError) and not has_spare_gpu:
@@ -85,6 +88,7 @@ def _compute(
                 raise
             # The cluster below goes on with the other GPUs.
     with plan_run(jobs, recipe, where, observer) as run:
+        observer.message(f"Estimate: {run.pairs:,} pairs, about {format_seconds(run.seconds)}")
         return run.execute(sink, alive=alive)
 
 

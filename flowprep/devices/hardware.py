@@ -58,6 +58,12 @@ def _vector_instructions() -> str:
     return next((name for feature, name in _VECTOR_INSTRUCTIONS.items() if feature in features), platform.machine())
 
 
+def hyperthread_slowdown() -> float:
+    """How much slower a core is when all are busy. A second hyperthread is taken to add a quarter."""
+    cores = count_cores()
+    return max(1, cores / (1.25 * (psutil.cpu_count(logical=False) or cores)))
+
+
 def free_memory_bytes() -> int:
     """Host memory that this process can still take, within the limit of its job or container."""
     return int(min(psutil.virtual_memory().available, cgroups.memory_left_bytes()))

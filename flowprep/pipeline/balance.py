@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flowprep.errors import VideoError
 from flowprep.limits import MAX_FLOW_PIXELS, MAX_FRAMES
+from flowprep.methods.tvl1.params import TrackParams
 from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.store.keys import MOTION, StackKey, solved_stacks
 from flowprep.video.probe import Probe
@@ -92,19 +93,29 @@ def _is_plausible(probe: Probe) -> bool:
 
 
 class Costs:
-    """Seconds on one worker, which has `cores` cores and 1 / `sharing` of a device of this kind."""
+    """Seconds on one worker, which has `cores` cores and 1 / `sharing` of a device of this kind.
 
-    def __init__(self, recipe: Recipe, kind: str, cores: int, sharing: int) -> None:
+    `timed` has, by method, the seconds that a trial took for a megapixel. Other methods' own figures are used.
+    """
+
+    def __init__(
+        self, recipe: Recipe, kind: str, cores: int, sharing: int, timed: Mapping[str, float] | None = None
+    ) -> None:
         self.kind, self.cores, self.splittable = kind, cores, recipe.splittable
         factor = sharing if kind == "cuda" else 1 / cores
-        self.solve = {name: factor * m.cls.seconds_per_megapixel(m.params, kind) for name, m in recipe.methods.items()}
+        typical = {name: m.cls.seconds_per_megapixel(m.params, kind) for name, m in recipe.methods.items()}
+        self.solve = {name: factor * seconds for name, seconds in {**typical, **(timed or {})}.items()}
+        self._tracking = {name for name, method in recipe.methods.items() if isinstance(method.params, TrackParams)}
 
     def decoding(self, work: Work) -> float:
         return 1e-6 * _DECODE_SECONDS * work.stop * work.video.source_pixels
 
     def __call__(self, work: Work) -> float:
         megapixels, stacks = 1e-6 * work.video.width * work.video.height, work.job.stacks
-        solving = megapixels * sum(self.solve[method] * work.fields(stride) for method, stride in _solved(stacks))
+        solved = _solved(stacks)
+        # A tracked stride needs the steps from frame to frame, and then costs about as much as one of those.
+        steps = {(method, 1 if stride > 0 else -1) for method, stride in solved if method in self._tracking}
+        solving = megapixels * sum(self.solve[method] * work.fields(stride) for method, stride in solved | steps)
         stored = sum(work.fields(stack.stride) for stack in stacks if stack.kind is not MOTION)
         encoding = megapixels * _ENCODE_SECONDS * stored
         host = (self.decoding(work) + encoding) / self.cores + 0.001

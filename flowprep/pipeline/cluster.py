@@ -58,6 +58,7 @@ class Cluster:
         self._futures: dict[int, Any] = {}
         self._bound: dict[int, set[str]] = {}  # the workers that a task may go to, if not all
         self._looked = time.monotonic()
+        self.on_compiling: Callable[[], None] = lambda: None  # called for the first task that waits for a compiler
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         client.subscribe_topic(self._topic, lambda stamped: self._events.put(Event(*json.loads(stamped[1]))))
 
@@ -90,6 +91,10 @@ class Cluster:
             if self.supervisor is not None:
                 self.supervisor.deaths = 0
             if event.number not in self._futures:  # it ran twice
+                continue
+            if event.kind == "compiling":
+                self.on_compiling()
+                self.on_compiling = lambda: None
                 continue
             if event.kind != "progress":
                 future = self._futures.pop(event.number)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowprep.devices import NoCudaError, check_device_name
+from flowprep.devices.compiling import COMPILING_MESSAGE
 from flowprep.errors import (
     FaultyGpuError,
     FlowprepError,
@@ -20,7 +21,7 @@ from flowprep.errors import (
     RunAbortedError,
 )
 from flowprep.methods.window import memory_needs
-from flowprep.pipeline import balance, task
+from flowprep.pipeline import balance, task, trial
 from flowprep.pipeline.cluster import Cluster, Death, local_cluster, users_cluster
 from flowprep.pipeline.gpu_pool import GpuPool
 from flowprep.pipeline.jobs import Clip, Job, OpenSink, Outcome, Recipe
@@ -119,7 +120,7 @@ def plan_run(jobs: Sequence[Job], recipe: Recipe, where: Where, observer: Observ
             observer.message(f"Devices: {describe(gpus.seats)}{remark}")
         for message in gpus.faults.values():
             observer.message(message)
-        gpus.on_drop = observer.message
+        gpus.on_drop, cluster.on_compiling = observer.message, partial(observer.message, COMPILING_MESSAGE)
         yield Run(cluster, gpus, found["kind"], where.device, works, recipe, observer)
 
 
@@ -187,11 +188,14 @@ class Run:
         self._device, self.works, self.recipe = kind if seats else device, works, recipe
         workers = len(seats) or max(1, cluster.threads())
         if seats:
-            costs = balance.Costs(recipe, kind, seats[0].cores, sharing=seats.count(seats[0]))
+            cores, sharing = seats[0].cores, seats.count(seats[0])
         else:
-            costs = balance.Costs(recipe, kind, *((4, 2) if kind == "cuda" else (1, 1)))
+            cores, sharing = (4, 2) if kind == "cuda" else (1, 1)
+        self.pairs, costs = sum(work.pairs for work in works), balance.Costs(recipe, kind, cores, sharing)
+        if seconds := trial.allowed_seconds(sum(map(costs, works)) / workers, self.pairs):
+            costs = balance.Costs(recipe, kind, cores, sharing, self._try_methods(seconds))
         self._tasks = balance.make_tasks(works, costs, workers if seats else max(workers, 8))  # more may join
-        self.seconds, self.pairs = sum(map(costs, works)) / workers, sum(work.pairs for work in works)
+        self.seconds = sum(map(costs, works)) / workers
         self.gpu_faults = gpus.faults
 
     def execute(self, open_sink: OpenSink, alive: Path | None = None) -> list[Outcome]:
@@ -228,6 +232,12 @@ class Run:
             for some in slices(len(jobs), math.ceil(len(jobs) / _SPLIT_WAYS)):
                 submit(_Attempt(jobs[some], avoid | {value.place}))
         return list(tally.outcomes.values())
+
+    def _try_methods(self, seconds: float) -> dict[str, float]:
+        samples = trial.choose_samples(self.works, self.recipe)
+        self._cluster.submit(partial(task.try_methods, self._device, self.recipe, samples, seconds))
+        ((_, kind, value),) = self._cluster.events()
+        return value if kind == "done" else {}
 
     def _start_workers(self) -> int | None:
         """Start as many as there are tasks for. Return the cores that each gets, or None for its seat's."""

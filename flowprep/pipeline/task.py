@@ -8,8 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flowprep.devices import CardUnusableError, Device, NoCudaError, get_device, is_cuda_fault, is_out_of_memory
-from flowprep.devices.hardware import count_cores
+from flowprep.devices import (
+    CardUnusableError,
+    Device,
+    NoCudaError,
+    compiling,
+    get_device,
+    is_cuda_fault,
+    is_out_of_memory,
+)
+from flowprep.devices.hardware import count_cores, hyperthread_slowdown
 from flowprep.errors import (
     FaultyGpuError,
     GpuCrashError,
@@ -24,6 +32,7 @@ from flowprep.pipeline.gpu_check import card_name, forget_passes, prove
 from flowprep.pipeline.jobs import Job, OpenSink, Recipe
 from flowprep.pipeline.places import place_of
 from flowprep.pipeline.seats import FAULTY_GPU_STATUS, RESTART_STATUS, Seat
+from flowprep.pipeline.trial import time_methods
 from flowprep.pipeline.watchdog import Watchdog
 from flowprep.store.files import reporting_full_disk
 from flowprep.video.geometry import Geometry
@@ -54,7 +63,7 @@ def run_task(topic: str, number: int, work: Callable[[Tell], Any]) -> None:
     try:
         if worker.address in _spent_workers:
             raise WorkerSpentError("this worker's GPU has reported an error")
-        with reporting_full_disk():
+        with reporting_full_disk(), compiling.listening(lambda: send("compiling", None)):
             send("done", work(lambda progress: send("progress", progress)))
     except GpuError as error:
         error.card, error.worker = card_name(), worker.address
@@ -85,6 +94,18 @@ def survey(device_name: str, paths: Sequence[str], geometry: Geometry, tell: Tel
     """Open the device and probe `paths`. That happens here, where a video that crashes FFmpeg costs only a worker."""
     device = _open_device(device_name, 1)
     return {"kind": device.kind, "probes": probe_all(paths, geometry)}
+
+
+def try_methods(
+    device_name: str, recipe: Recipe, samples: dict[str, list[Job]], seconds: float, tell: Tell
+) -> dict[str, float]:
+    """`time_methods`, for a busy machine. It gives nothing if that fails: the run then meets and reports the error."""
+    with suppress(Exception):
+        device = _open_device(device_name, 1)
+        prove(device, recipe.methods.values())
+        slowdown = hyperthread_slowdown() if device.kind == "cpu" else 1
+        return {name: slowdown * speed for name, speed in time_methods(device, recipe, samples, seconds).items()}
+    return {}
 
 
 def fingerprint_all(requests: Sequence[tuple[Place, bool]], tell: Tell | None = None) -> list[Fingerprint | None]:

@@ -11,7 +11,7 @@ import pickle
 import sys
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
+from flowprep.devices import compiling
 from flowprep.devices.caches import user_cache_folder
 from flowprep.devices.hardware import vector_lanes
 
@@ -37,10 +38,19 @@ class KernelCache(NullCache):
         self._source = Path(function.__code__.co_filename)
         self._name = f"{self._source.stem}.{function.__qualname__}"
         self._sources_digest = _digest_of_sources(self._source.parent)
+        self.turn = ExitStack()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """If this gives None, the caller compiles, and other processes wait for that until `turn` is closed."""
         context.refresh()
-        for path in self._paths(signature, context.codegen()):
+        paths = self._paths(signature, context.codegen())
+        if (result := self._load(paths, context)) is not None:
+            return result
+        self.turn.enter_context(compiling.taking_turns([path.with_suffix(".lock") for path in paths]))
+        return self._load(paths, context)
+
+    def _load(self, paths: list[Path], context: Any) -> Any:
+        for path in paths:
             with suppress(OSError):
                 content = path.read_bytes()
                 seal, _, compiled = content.partition(b"\n")

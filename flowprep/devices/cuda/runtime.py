@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from flowprep.devices.base import Array, CardUnusableError, NoCudaError
-from flowprep.devices.caches import go_without_an_unwritable_cupy_cache
+from flowprep.devices.caches import compile_once_with_cupy, go_without_an_unwritable_cupy_cache
 from flowprep.devices.cuda.sources import load_source
 from flowprep.devices.hardware import OLDEST_CUPY, visible_gpus
 
@@ -103,6 +103,7 @@ class CupyRuntime:
             raise CardUnusableError(f"{self.name} is too old: the kernels need compute capability 7.0")
         if cupy.cuda.nvrtc.getVersion() < (12, 3):
             raise RuntimeError("the kernels need NVRTC 12.3 or later")
+        self._compiler = (cupy.__version__, cupy.cuda.nvrtc.getVersion(), properties["major"], properties["minor"])
         self._modules: dict[str, Any] = {}
         self._functions: dict[str, Any] = {}
         # Copies have streams of their own, so that they run beside the kernels, and do not queue behind each other.
@@ -119,6 +120,7 @@ class CupyRuntime:
             if file not in self._modules:
                 source = load_source(file, self.limits.shared_planes)
                 self._modules[file] = self.xp.RawModule(code=source.code, options=source.options)
+                compile_once_with_cupy(self._modules[file].compile, repr((source, self._compiler)))
             function = self._modules[file].get_function(name)
             function.max_dynamic_shared_size_bytes = self.limits.shared_bytes_per_block
             self._functions[kernel] = function

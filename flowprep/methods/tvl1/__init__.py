@@ -13,8 +13,8 @@ from flowprep.methods.tvl1.pyramids import Pyramids
 from flowprep.methods.tvl1.tracking import Tracker
 
 _WARP_COST = 6  # in iterations
-_TYPICAL_ITERATIONS = 40  # where the stop test tends to end a warp
-_SECONDS_PER_PIXEL_ITERATION = {"cuda": 4e-12, "cpu": 5e-10}
+_TYPICAL_ITERATIONS = 60  # where the stop test tends to end a warp
+_SECONDS_PER_PIXEL_ITERATION = {"cuda": 4e-12, "cpu": 1.2e-9}
 
 
 class TvL1(Method):
