@@ -17,7 +17,7 @@ from flowprep.methods.window import MOST_BATCH_PAIRS
 from flowprep.pipeline.balance import Work
 from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.prefetch import Prefetcher
-from flowprep.store.keys import flow_stacks
+from flowprep.store.keys import StackKey, solved_stacks
 
 _SHORTEST_RUN_SECONDS, _FEWEST_PAIRS = 10, 100  # a smaller run is not worth a trial
 _SHARE_OF_RUN, _LONGEST_SECONDS = 0.05, 3
@@ -42,10 +42,10 @@ def choose_samples(works: Sequence[Work], recipe: Recipe) -> dict[str, list[Job]
     samples = {}
     for name in recipe.methods:
         jobs = [
-            Job(work.job.source, (stack,), stop=1, with_hash=False)
+            Job(work.job.source, (StackKey(name, stride),), stop=1, with_hash=False)
             for work in videos
-            for stack in flow_stacks(work.job.stacks)
-            if stack.method == name and work.fields(stack.stride)
+            for stride in sorted({stack.stride for stack in solved_stacks(work.job.stacks) if stack.method == name})
+            if work.fields(stride)
         ]
         samples[name] = generator.sample(jobs, min(len(jobs), _MOST_SAMPLES))
     return samples
