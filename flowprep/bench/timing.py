@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from flowprep import __version__
-from flowprep.devices.hardware import count_cores, visible_gpus
+from flowprep.devices.hardware import count_cores, describe_vectors, visible_gpus
 
 _LIBRARIES = r"av|cupy.*|distributed|h5py|isal|numba|numpy|opencv.*"
 
@@ -51,7 +51,7 @@ def machine() -> dict[str, Any]:
         each.name: each.version for each in metadata.distributions() if re.fullmatch(_LIBRARIES, each.name or "")
     }
     return {
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": f"{model[1] if model else platform.machine()} ({describe_vectors()})",
         "cores": count_cores(),
         "memory_bytes": psutil.virtual_memory().total,
         "gpus": [{"name": gpu.name, "driver": gpu.driver} for gpu in visible_gpus()],
