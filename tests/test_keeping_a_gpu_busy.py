@@ -2,6 +2,8 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle, islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowprep.devices import get_device
-from flowprep.methods import method_spec
+from flowprep.methods import method_spec, window
 from flowprep.methods.stream import FlowStream
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.jobs import Job, Recipe
@@ -27,41 +29,48 @@ SET_QUICK = {f"tvl1.{name}": value for name, value in QUICK.items()}
 TVL1 = method_spec("tvl1", None, QUICK)
 
 
-def launches_for(sizes):
+def launches_for(sizes, strides):
     """For a thousand clips of 20 frames, in batches of an H100's 607 pairs. Kernels are counted, and not run."""
-    device, launches = open_device("emulated"), []
+    device, launches = open_device("emulated", memory_bytes=200 << 20), []  # room for one window, but not for twelve
     device.batch_pixels = 607 * 32 * 43
     device.runtime.launch = lambda kernel, *_: launches.append(kernel)
-    order = np.random.default_rng(0).integers(len(sizes), size=1000)
-    clips = ([np.zeros((20, *sizes[index]), np.uint8)] for index in order)
-    assert sum(len(batch.flow) for batch in FlowStream(device, [TVL1], [1]).solve(clips)) == 19_000
+    clips = ([np.zeros((20, *size), np.uint8)] for size in islice(cycle(sizes), 1000))
+    pairs = sum(len(batch.flow) for batch in FlowStream(device, [TVL1], strides, measures_motion=True).solve(clips))
+    assert pairs == 1000 * sum(20 - stride for stride in strides)
     return len(launches)
 
 
-def test_twelve_sizes_take_few_more_launches_than_one():
-    assert launches_for([(32, width) for width in range(32, 56, 2)]) <= 1.2 * launches_for([(32, 43)])
+@pytest.mark.parametrize("strides", [[1], [1, 4]])
+def test_twelve_sizes_take_few_more_launches_than_one(strides):
+    twelve_sizes = [(32, width) for width in range(32, 56, 2)]
+    assert launches_for(twelve_sizes, strides) <= 1.2 * launches_for([(32, 43)], strides)
 
 
 @given(
-    clips=st.lists(st.tuples(st.integers(1, 12), st.integers(16, 19)), min_size=1, max_size=9),
-    most_sizes=st.integers(1, 4),
+    clips=st.lists(st.tuples(st.integers(1, 12), st.integers(16, 18)), min_size=4, max_size=9),
+    waiting_batches=st.sampled_from([0, 1, 12]),
     batch=st.integers(1, 30),
-    free_bytes=st.sampled_from([150_000, 1 << 30]),
+    strides=st.sampled_from([(1,), (1, 3), (-4, 2, 4)]),
 )
-def test_mixing_sizes_changes_no_field(clips, most_sizes, batch, free_bytes):
-    device = get_device("cpu", threads=1)
-    device.most_frame_sizes, device.free_bytes = most_sizes, lambda: free_bytes
+@mock.patch.dict(window._MOST_BATCH_GROWTH, cpu=1.25)
+def test_mixing_sizes_changes_no_field_and_no_figure(clips, waiting_batches, batch, strides):
+    def solved(videos, waiting_batches, batch):
+        device, found = get_device("cpu", threads=1), {}
+        device.waiting_batches, device.batch_pixels = waiting_batches, batch * 16 * 16
+        stream = FlowStream(device, [TVL1], strides, measures_motion=True)
+        for each in stream.solve([[video[:5], video[5:]] for video in videos]):
+            rows = zip(each.flow, stream.measure(each))
+            for span in each.spans:
+                stack = found.setdefault((span.wanted.clip, span.stride), [])
+                assert span.start == len(stack)
+                stack += [(flow.tobytes(), figures.tobytes()) for flow, figures in islice(rows, span.length)]
+        return found
+
     videos = [panning(count, 16, width, seed=seed) for seed, (count, width) in enumerate(clips)]
-    found = {(number, stride): [] for number in range(len(videos)) for stride in (1, 3)}
-    for solved in FlowStream(device, [TVL1], [1, 3], batch).solve([[video[:5], video[5:]] for video in videos]):
-        fields = iter(solved.flow)
-        for span in solved.spans:
-            assert span.start == len(found[span.wanted.clip, span.stride])
-            found[span.wanted.clip, span.stride] += [next(fields) for _ in range(span.length)]
-    for (number, stride), fields in found.items():
-        is_long_enough = len(videos[number]) > stride
-        expected = flow_on(get_device("cpu"), videos[number], stride, **QUICK) if is_long_enough else []
-        np.testing.assert_array_equal(fields, expected)
+    together = solved(videos, waiting_batches, batch)
+    for number, video in enumerate(videos):
+        alone = solved([video], 0, 100)
+        assert all(together.get((number, stride)) == alone.get((0, stride)) for stride in strides)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +107,7 @@ def test_a_store_holds_nothing_from_a_kernel_that_gave_up(videos, tmp_path, monk
     monkeypatch.setattr("flowprep.store.writer.MOST_SHARD_SECONDS", 0)  # whatever is written is published at once
     options = {"strides": [1, 2], "overrides": SET_QUICK}
     one_size_at_a_time = open_device("emulated")
-    one_size_at_a_time.most_frame_sizes = 1
+    one_size_at_a_time.waiting_batches = 0
     extract([videos], tmp_path / "expected", one_size_at_a_time, **options)
     device = open_device("emulated", resident=1 if stalls else None)
     device.levels.patience = 50 if stalls else device.levels.patience

@@ -43,7 +43,7 @@ class Device(ABC):
     description: str
     xp: Any  # the array module
     batch_pixels: int  # this many pixels' worth of pairs keep the device busy
-    most_frame_sizes = 1  # how many frame sizes may each be filling a batch at once
+    waiting_batches = 0  # frames of other sizes, this many batches' worth, may wait on the host to fill their own
     can_compress = False  # whether it compresses fields itself, which spares the host's cores
 
     @abstractmethod

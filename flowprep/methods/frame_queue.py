@@ -1,9 +1,9 @@
 """Frames of one size that wait for their batch to fill up, and solving them once it has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 
@@ -22,42 +22,80 @@ def shape_of(frames: Frames) -> tuple[int, int, int]:
     return next(iter(frames.values())).shape[:3]
 
 
-class _Stretch(NamedTuple):
-    """Frames `start` to `stop` of a clip. `offset` is as in Span."""
-
-    start: int
-    stop: int
-    offset: int
-
-
 class FrameQueue:
-    """The frames of several clips, one clip after another. `views` has each method's, by its name."""
+    """The frames of several clips, one clip after another. `views` has each method's, by its name.
+
+    They wait on the host, so the window may be closed meanwhile.
+    """
 
     def __init__(self, window: Window, views: Mapping[str, View]) -> None:
         self.window, self._views = window, views
-        self.stretches: dict[Wanted, _Stretch] = {}
+        self.clips: dict[Wanted, range] = {}  # the numbers of each one's frames that wait
         self._chunks: list[Frames] = []
         self._count = 0
+        self._last_pushed: list[Frames] = []  # as far back as a stride reaches
 
     @property
     def room(self) -> int:
-        """How many more frames the batch takes."""
-        return self.window.batch_frames - self._count
+        """How many more frames it takes."""
+        return self.window.most_frames - self._count
+
+    @property
+    def fullness(self) -> float:
+        """From 0 to 1."""
+        return self._count / self.window.most_frames
 
     def add(self, wanted: Wanted, position: int, frames: Frames) -> None:
         """Append a clip's next frames, the first of which has the number `position`."""
         count = shape_of(frames)[0]
-        new = _Stretch(position, position, offset=self.window.pushed + self._count - position)
-        self.stretches[wanted] = self.stretches.get(wanted, new)._replace(stop=position + count)
+        start = self.clips[wanted].start if wanted in self.clips else position
+        self.clips[wanted] = range(start, position + count)
         self._chunks.append(frames)
         self._count += count
 
-    def solve(self) -> Iterator[Batch]:
-        """Solve every pair that ends in these frames. The queue is then empty."""
+    def solve_all(self) -> Iterator[Batch]:
+        return self._solve(self._count)
+
+    def solve_one_batch(self) -> Iterator[Batch]:
+        """Of a full queue. If it can, it ends with a clip, none of whose frames then need be pushed again."""
+        usual, leeway = self.window.batch_frames, self.window.most_frames - self.window.batch_frames
+        ends = list(accumulate(map(len, self.clips.values())))[:-1]  # the last clip may go on
+        nearest = min(ends, key=lambda end: abs(end - usual), default=usual)
+        return self._solve(nearest if abs(nearest - usual) <= leeway else usual)
+
+    def _solve(self, count: int) -> Iterator[Batch]:
+        """Take the first `count` frames out of the queue, and solve every pair that ends in them."""
         window = self.window
-        list(window.in_parts(self._count, self._push))
+        clips, chunks = _cut_clips(self.clips, slice(0, count)), _cut(self._chunks, slice(0, count))
+        pushed_again = []
+        if not window.is_open:
+            window.open()
+            first_clip, numbers = next(iter(clips.items()))
+            pushed_again = _last_frames(self._last_pushed, numbers.start - first_clip.start)
+        # A frame takes far less memory than a pair, so those that are pushed again need no launches of their own.
+        to_push = pushed_again + chunks
+        list(window.in_parts(sum(_lengths(to_push)), partial(self._push, to_push), per_pair=2))
+        yield from self._solve_spans(_spans(clips, first_in_window=window.pushed - count))
+
+        self._last_pushed = _last_frames(self._last_pushed + chunks, window.longest_stride)
+        rest = slice(count, self._count)
+        self.clips, self._chunks = _cut_clips(self.clips, rest), _cut(self._chunks, rest)
+        self._count -= count
+
+    def _push(self, chunks: list[Frames], part: slice) -> None:
+        """Upload `part` of the frames, once for each view, and prepare them."""
+        device, pieces = self.window.workspace.device, _cut(chunks, part)
+        with ExitStack() as uploads:
+            on_device = {}
+            for view in set(self._views.values()):
+                joined = uploads.enter_context(device.uploading([piece[view] for piece in pieces]))
+                on_device[view] = with_channels(device, joined, view.colour)
+            self.window.push({name: on_device[view] for name, view in self._views.items()})
+
+    def _solve_spans(self, unordered: Iterable[Span]) -> Iterator[Batch]:
+        window = self.window
         # Shortest first, because a method may build a long stride from what it kept of the shorter ones.
-        spans = sorted(self._spans(), key=lambda span: abs(span.stride))
+        spans = sorted(unordered, key=lambda span: abs(span.stride))
         for rows in slices(sum(span.length for span in spans), window.workspace.batch_pairs):
             batch = cut_spans(spans, rows)
             memo: Memo = {}
@@ -65,28 +103,44 @@ class FrameQueue:
                 own = [span for span in batch if span.stride in span.wanted.strides.get(name, ())]
                 count = sum(span.length for span in own)
                 yield from window.in_parts(count, partial(self._solve_rows, name, own, memo))
-        self.stretches, self._chunks, self._count = {}, [], 0
-
-    def _push(self, part: slice) -> None:
-        """Upload `part` of the frames, once for each view, and prepare them."""
-        device, chunks = self.window.workspace.device, self._chunks
-        pieces = list(overlaps([shape_of(chunk)[0] for chunk in chunks], part))
-        with ExitStack() as uploads:
-            on_device = {}
-            for view in set(self._views.values()):
-                joined = uploads.enter_context(device.uploading([chunks[index][view][rows] for index, rows in pieces]))
-                on_device[view] = with_channels(device, joined, view.colour)
-            self.window.push({name: on_device[view] for name, view in self._views.items()})
-
-    def _spans(self) -> Iterator[Span]:
-        for wanted, (start, stop, offset) in self.stretches.items():
-            for stride in sorted(set().union(*wanted.strides.values())):
-                first = max(wanted.start, start - abs(stride))
-                end = stop - abs(stride) if wanted.stop is None else min(stop - abs(stride), wanted.stop)
-                if first < end:
-                    yield Span(wanted, stride, first, end, offset)
 
     def _solve_rows(self, method: str, spans: list[Span], memo: Memo, rows: slice) -> Batch:
         spans = cut_spans(spans, rows)
         pairs = np.concatenate([span.pairs() for span in spans])
         return Batch(method, spans, self.window.solve(method, pairs, memo))
+
+
+def _spans(clips: Mapping[Wanted, range], first_in_window: int) -> Iterator[Span]:
+    """The fields that end in these frames of `clips`, which the window holds end to end."""
+    in_window = first_in_window
+    for wanted, numbers in clips.items():
+        for stride in sorted(set().union(*wanted.strides.values())):
+            start = max(wanted.start, numbers.start - abs(stride))
+            stop = numbers.stop - abs(stride)
+            if wanted.stop is not None:
+                stop = min(stop, wanted.stop)
+            if start < stop:
+                yield Span(wanted, stride, start, stop, offset=in_window - numbers.start)
+        in_window += len(numbers)
+
+
+def _cut_clips(clips: Mapping[Wanted, range], part: slice) -> dict[Wanted, range]:
+    """`part` of their frames, counted end to end."""
+    order = list(clips)
+    pieces = overlaps([len(numbers) for numbers in clips.values()], part)
+    return {order[index]: clips[order[index]][rows] for index, rows in pieces}
+
+
+def _lengths(chunks: list[Frames]) -> list[int]:
+    return [shape_of(chunk)[0] for chunk in chunks]
+
+
+def _cut(chunks: list[Frames], part: slice) -> list[Frames]:
+    """`part` of the frames, counted end to end."""
+    pieces = overlaps(_lengths(chunks), part)
+    return [{view: frames[rows] for view, frames in chunks[index].items()} for index, rows in pieces]
+
+
+def _last_frames(chunks: list[Frames], most: int) -> list[Frames]:
+    count = sum(_lengths(chunks))
+    return _cut(chunks, slice(count - most, count))

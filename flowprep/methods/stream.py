@@ -8,18 +8,16 @@ from flowprep.devices import Array, Device
 from flowprep.methods import MethodSpec
 from flowprep.methods.batches import Batch, Wanted
 from flowprep.methods.frame_queue import FrameQueue, Frames, shape_of
-from flowprep.methods.window import MOST_BATCH_PAIRS, FramesTooLargeError, open_window
+from flowprep.methods.window import MOST_BATCH_PAIRS, open_window
 
 Size = tuple[int, int]  # height, width
-
-_OTHER_SIZES_SHARE = 1 / 3  # the windows of other sizes may take this much of what a new one has free
 
 
 class FlowStream:
     """Takes the frames of one clip after another, and solves their pairs in batches across strides and clips.
 
     A clip's fields at one stride come out in order. Memory follows the frame size and the longest of `strides`.
-    Each frame size fills a batch of its own, as far as the device allows, so clips may finish out of order.
+    Each frame size fills a batch of its own, if the device needs that, so clips may finish out of order.
     If it `measures_motion`, it also looks for cuts in the frames, and `measure` can be called.
     """
 
@@ -34,7 +32,8 @@ class FlowStream:
         self._device, self._methods, self._strides = device, methods, strides
         self._most_pairs = min(most_pairs, MOST_BATCH_PAIRS)
         self._measures_motion = measures_motion
-        self._queues: dict[Size, FrameQueue] = {}  # the one that was fed longest ago comes first
+        self._queues: dict[Size, FrameQueue] = {}  # only one's window is open at a time
+        self._fed_size: Size | None = None
 
     def solve(self, clips: Iterable[Iterable[Array]]) -> Iterator[Batch]:
         """Every field of `clips`, each of which is given as consecutive chunks of frames and known by its number."""
@@ -53,25 +52,27 @@ class FlowStream:
         """
         count, height, width = shape_of(frames)
         size = (height, width)
-        if size not in self._queues:
-            yield from self._add_queue(size)
-        queue = self._queues[size] = self._queues.pop(size)
+        if size != self._fed_size:
+            yield from self._turn_to(size)
+        queue = self._queues[size]
         taken = 0
         while taken < count:
             part = slice(taken, min(count, taken + queue.room))
             queue.add(wanted, position + taken, {view: each[part] for view, each in frames.items()})
             taken = part.stop
             if not queue.room:
-                yield from queue.solve()
+                self._close_windows(except_for=size)
+                yield from queue.solve_one_batch()
 
     def flush(self) -> Iterator[Batch]:
         """Solve every pair that ends in the frames that are waiting."""
-        for queue in self._queues.values():
-            yield from queue.solve()
+        for size, queue in self._queues.items():
+            if queue.clips:
+                yield from self._solve_all(size)
 
     def waiting(self) -> set[Wanted]:
         """The clips whose frames wait for a batch to fill up."""
-        return set().union(*(queue.stretches for queue in self._queues.values()))
+        return set().union(*(queue.clips for queue in self._queues.values()))
 
     def run_in_parts(self, batch: Batch, work: Callable[[Batch], None]) -> None:
         """Call `work` on the latest `batch`: in parts, if the device runs out of memory."""
@@ -85,29 +86,30 @@ class FlowStream:
             raise ValueError("the stream was made without measures_motion")
         return meter.measure(batch.flow, np.concatenate([span.pairs() for span in batch.spans]))
 
-    def _add_queue(self, size: Size) -> Iterator[Batch]:
-        while self._queues and self._is_crowded():
-            yield from self._drop_oldest_queue()
-        self._device.trim_memory()  # the blocks of other sizes may be of no more use
-        while True:
-            try:
-                window = open_window(
-                    self._device, self._methods, *size, self._strides, self._most_pairs, self._measures_motion
-                )
-                break
-            except FramesTooLargeError:
-                if not self._queues:
-                    raise
-            yield from self._drop_oldest_queue()
-        self._queues[size] = FrameQueue(window, {method.name: method.view for method in self._methods})
+    def _turn_to(self, size: Size) -> Iterator[Batch]:
+        """Let the frames of other sizes wait, as far as the device wants that, and give `size` a queue."""
+        self._fed_size = None
+        fullness = {other: queue.fullness for other, queue in self._queues.items() if other != size}
+        while sum(fullness.values()) > self._device.waiting_batches:
+            fullest = max(fullness, key=fullness.__getitem__)
+            yield from self._solve_all(fullest)
+            fullness[fullest] = 0
+        self._queues = {each: queue for each, queue in self._queues.items() if queue.clips or each == size}
+        if size not in self._queues:
+            self._close_windows(except_for=size)
+            self._device.trim_memory()  # the blocks of other sizes may be of no more use
+            height, width = size
+            window = open_window(
+                self._device, self._methods, height, width, self._strides, self._most_pairs, self._measures_motion
+            )
+            self._queues[size] = FrameQueue(window, {method.name: method.view for method in self._methods})
+        self._fed_size = size
 
-    def _is_crowded(self) -> bool:
-        if len(self._queues) >= self._device.most_frame_sizes:
-            return True
-        held_bytes = sum(queue.window.held_bytes for queue in self._queues.values())
-        return held_bytes > _OTHER_SIZES_SHARE * self._device.free_bytes()
+    def _solve_all(self, size: Size) -> Iterator[Batch]:
+        self._close_windows(except_for=size)
+        return self._queues[size].solve_all()
 
-    def _drop_oldest_queue(self) -> Iterator[Batch]:
-        oldest = next(iter(self._queues))
-        yield from self._queues[oldest].solve()
-        del self._queues[oldest]
+    def _close_windows(self, except_for: Size) -> None:
+        for size, queue in self._queues.items():
+            if size != except_for and queue.window.is_open:
+                queue.window.close()

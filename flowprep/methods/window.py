@@ -1,6 +1,7 @@
 """A sliding window of prepared frames, with batches sized to the device's free memory."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from flowprep.errors import FlowprepError
 from flowprep.methods import MethodSpec
 from flowprep.methods.base import Memo, Workspace
 from flowprep.methods.motion import MotionMeter
+from flowprep.slicing import ceil_div
 
 Result = TypeVar("Result")
 
@@ -17,6 +19,8 @@ MOST_BATCH_PAIRS = 4096
 _MEMORY_SHARE = 0.6  # of the device's free memory, to plan for
 # The previous batch, and what its consumer makes of it. A GPU compresses it, with room for the worst case.
 _CONSUMER_BYTES_PER_PIXEL = {"cpu": 20, "cuda": 70}
+# A GPU's batch may grow to end with a clip, or to take the last few frames, which would need as many launches again.
+_MOST_BATCH_GROWTH = {"cpu": 1, "cuda": 1.25}
 
 
 class FramesTooLargeError(FlowprepError, MemoryError):
@@ -38,8 +42,9 @@ class Window:
 
     Attributes
     ----------
-    batch_frames : frames to push between solves; all pairs that end in them stay solvable
-    held_bytes : the device memory that its slots take
+    most_frames : may be pushed between solves, so that all pairs that end in them stay solvable
+    batch_frames : so many of them keep the device busy
+    held_bytes : the device memory that its slots take while it is open
     """
 
     def __init__(
@@ -64,17 +69,31 @@ class Window:
                 f"{free_bytes / 2**30:.1f} GiB are free; use a smaller stride, or --short-side on a new store"
             )
         affordable = (_MEMORY_SHARE * free_bytes - longest * slot_bytes) / (pair_bytes + slot_bytes / len(strides))
-        useful = -(-device.batch_pixels // (height * width))
-        batch_pairs = max(1, min(int(affordable), useful, most_pairs))
-        self.batch_frames = max(1, batch_pairs // len(strides))
-        self.workspace = Workspace(device, height, width, longest + self.batch_frames, tuple(strides), batch_pairs)
-        self.methods = {method.name: method.cls(method.params, self.workspace) for method in methods}
-        self.meter = MotionMeter(device, height, width, self.workspace.slots) if measures_motion else None
+        useful = ceil_div(device.batch_pixels, height * width)
+        batch_pairs = max(1, min(int(affordable), int(_MOST_BATCH_GROWTH[device.kind] * useful), most_pairs))
+        self.most_frames = max(1, batch_pairs // len(strides))
+        self.batch_frames = max(1, min(batch_pairs, useful) // len(strides))
+        self.workspace = Workspace(device, height, width, longest + self.most_frames, tuple(strides), batch_pairs)
         self.held_bytes = self.workspace.slots * slot_bytes
-        self.pushed = 0
+        self.longest_stride = longest
+        self._specs, self._measures_motion = methods, measures_motion
+        self.open()
+
+    def open(self) -> None:
+        """Take the slots' memory. They hold no frames yet."""
+        workspace = self.workspace
+        self.methods = {spec.name: spec.cls(spec.params, workspace) for spec in self._specs}
+        shape = (workspace.height, workspace.width, workspace.slots)
+        self.meter = MotionMeter(workspace.device, *shape) if self._measures_motion else None
+        self.pushed, self.is_open = 0, True
+
+    def close(self) -> None:
+        """Give the slots' memory back, and forget their frames."""
+        self.methods, self.meter, self.is_open = {}, None, False
+        self.workspace = replace(self.workspace, shared={})
 
     def push(self, frames: Mapping[str, Array]) -> None:
-        """Append the same 1 to `batch_frames` frames for every method: its name -> its view of them, on the device."""
+        """Append the same frames, at most one a slot, for every method: its name -> its view of them, on the device."""
         memo: Memo = {}
         count = len(next(iter(frames.values())))
         numbers = np.arange(self.pushed, self.pushed + count)
@@ -97,11 +116,14 @@ class Window:
         workspace.device.run("correction.limit", flow, workspace.width, workspace.height, items=items)
         return flow
 
-    def in_parts(self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:
-        """Call `work` on consecutive parts of `count` items. If the device runs out of memory, batches are halved."""
+    def in_parts(self, count: int, work: Callable[[slice], Result], per_pair: int = 1) -> Iterator[Result]:
+        """Call `work` on consecutive parts of `count` items, with `per_pair` of them for each pair of a batch.
+
+        If the device runs out of memory, batches are halved.
+        """
         workspace, done = self.workspace, 0
         while done < count:
-            part = slice(done, min(count, done + workspace.batch_pairs))
+            part = slice(done, min(count, done + per_pair * workspace.batch_pairs))
             try:
                 result = work(part)
             except Exception as error:

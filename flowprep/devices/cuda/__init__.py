@@ -39,7 +39,7 @@ class _ThreadState(threading.local):
 
 class CudaDevice(Device):
     kind = "cuda"
-    most_frame_sizes = 16
+    waiting_batches = 12
     can_compress = True
 
     def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:
