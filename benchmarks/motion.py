@@ -30,6 +30,14 @@ from tests.scenes import filmed, joined
 
 SIZE = (340, 256)
 CLIP_FRAMES, LINKED_CLIPS = 300, 1000
+# The method, the strides, the frame size, and how many fields of each clip and stride a CPU does.
+COST_CASES = [
+    ("tvl1", [1], SIZE, 40),
+    ("tvl1", PAPER_STRIDES, SIZE, 8),
+    ("tvl1", [1], (128, 96), 100),
+    ("tvl1", [1], (1280, 720), 4),
+    ("dis", [1], SIZE, 40),
+]
 
 
 def scored(setup: Setup, videos):
@@ -90,22 +98,25 @@ def cost(setup: Setup) -> None:
     device = get_device(setup.device, threads=1)
     clock = time.process_time if device.kind == "cpu" else time.perf_counter
     sources = find_sources(setup.clips)
-    for strides, stop in (([1], 60), (PAPER_STRIDES, 12)):
-        settings = Request(strides=strides, geometry=Geometry(SIZE)).resolve(None)
+    groups = [[source] for source in sources] if device.kind == "cpu" else [sources] * 5
+    for number, (method, strides, size, cpu_fields) in enumerate(COST_CASES):
+        settings = Request(strides=strides, methods=method, geometry=Geometry(size)).resolve(None)
         recipe = Recipe(settings.geometry, method_specs(settings.methods))
-        stop = stop if device.kind == "cpu" else None
-        groups = [[source] for source in sources] if device.kind == "cpu" else [sources] * 5
-        seconds = np.zeros((5, len(groups), 2))
-        with open_for_writing(setup.folder / f"cost{len(strides)}", print) as destination:
-            for turn, group, has_figures in np.ndindex(seconds.shape):
+        stop = cpu_fields if device.kind == "cpu" else None
+        seconds = np.zeros((3, len(groups), 2))
+        with open_for_writing(setup.folder / f"cost{number}", print) as destination:
+            for turn, group, place in np.ndindex(seconds.shape):
+                has_figures = (turn + group + place) % 2  # each goes first as often as the other
                 stacks = with_motion(settings.requested) if has_figures else settings.requested
                 jobs = [Job(source, tuple(sorted(stacks)), stop=stop) for source in groups[group]]
                 started = clock()
                 run_jobs(jobs, recipe, partial(open_shard_sink, destination, settings), device, cores=1)
                 seconds[turn, group, has_figures] = clock() - started
-        shares = 1 - seconds[1:, :, 0] / seconds[1:, :, 1]  # the first turn warms up
-        low, median, high = np.percentile(shares, [25, 50, 75])
-        print(f"{len(strides)} strides: figures take {median:.1%} of a task's time (quartiles {low:.1%}, {high:.1%})")
+        low, median, high = np.percentile(1 - seconds[..., 0] / seconds[..., 1], [25, 50, 75])
+        print(
+            f"{method}, {len(strides)} strides, {size[0]}x{size[1]}: figures take {median:.1%} of a task's time "
+            f"(quartiles {low:.1%}, {high:.1%})"
+        )
 
 
 def table_bytes(store) -> int:

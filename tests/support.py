@@ -125,6 +125,13 @@ def contents(store):
     return found
 
 
+def figures(store):
+    """Likewise, its motion figures."""
+    opened = flowprep.open_store(store)
+    stacks = [(key, stack) for key in opened for stack in opened[key].motion_stacks]
+    return {(key, stack): opened[key].motion(stack.stride, method=stack.method).tobytes() for key, stack in stacks}
+
+
 def write_raw(path, seed=0, changed=()):
     """An uncompressed video of 120 frames whose bytes follow from whole numbers alone. `changed` frames are inverted.
 

@@ -21,19 +21,13 @@ from flowprep.video.generated import write_generated_clips
 from flowprep.video.layers import noise_texture
 from tests.conftest import open_device
 from tests.scenes import filmed
-from tests.support import DATA, compact, extract, extracted, own_client, shards_of, verify, write_lossless
+from tests.support import DATA, compact, extract, extracted, figures, own_client, shards_of, verify, write_lossless
 
 SIZE = (96, 72)
 SCENE, OTHER = (noise_texture(np.random.default_rng(seed), *SIZE) for seed in (0, 1))
 # Fields 0 to 3 pan, 4 is a cut, 5 and 6 zoom, and 7 and 8 repeat a frame.
 EDITED = np.concatenate([filmed(SCENE, 5, SIZE, dx=2, dy=-1), filmed(OTHER, 3, SIZE, zoom=0.02)[[0, 1, 2, 2, 2]]])
 STRIDES = [1, -1, 3]
-
-
-def figures(store):
-    opened = flowprep.open_store(store)
-    stacks = [(key, stack) for key in opened for stack in opened[key].motion_stacks]
-    return {(key, stack): opened[key].motion(stack.stride, method=stack.method).tobytes() for key, stack in stacks}
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from flowprep.pipeline import balance, prefetch
 from flowprep.pipeline.shard_sink import ShardSink
 from flowprep.store import RGB_STACK, StackKey, writer
 from flowprep.video.container import Container
-from tests.support import Meanwhile, compact, contents, extract, extracted, panning, shards_of, write_lossless
+from tests.support import Meanwhile, compact, contents, extract, extracted, figures, panning, shards_of, write_lossless
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def test_extending_equals_doing_it_at_once(videos, store, tmp_path):
         extract(videos, store, **options)
     everything = {"strides": [1, 2, 4], "gammas": [1, 5], "methods": ["tvl1", "dis"], "rgb": True}
     assert contents(store) == contents(extracted(videos, tmp_path / "whole", **everything).path)
+    assert figures(store) == figures(tmp_path / "whole")
 
 
 def test_a_store_of_frames_alone_stays_so_until_flow_is_asked_for(videos, tmp_path):
@@ -105,7 +106,8 @@ def test_a_finer_encoding_replaces_a_coarser_but_never_the_reverse(videos, store
     assert work(videos, store) == work(videos, store, precision=1 / 64) == NOTHING
 
 
-def test_an_interrupted_video_is_hidden_and_goes_on_where_it_stopped(videos, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stats_only", [False, True])
+def test_an_interrupted_video_is_hidden_and_goes_on_where_it_stopped(videos, tmp_path, monkeypatch, stats_only):
     device, write, reached = get_device("cpu"), ShardSink.write, {}
     device.batch_pixels = 4 * 20 * 24
 
@@ -118,11 +120,12 @@ def test_an_interrupted_video_is_hidden_and_goes_on_where_it_stopped(videos, tmp
     with monkeypatch.context() as patch, pytest.raises(OSError, match="power"):
         patch.setattr(writer, "MOST_SHARD_BYTES", 0)
         patch.setattr(ShardSink, "write", dying)
-        extract(videos / "a.avi", tmp_path / "store", device, strides=[1, 2])
+        extract(videos / "a.avi", tmp_path / "store", device, strides=[1, 2], stats_only=stats_only)
     assert flowprep.open_store(tmp_path / "store").videos == []
     stored = min(reached.values())
     assert stored >= 4 and extract(videos, tmp_path / "store").pairs == (8 - stored) + (7 - stored) + 3 + 2
-    assert contents(tmp_path / "store") == contents(extracted(videos, tmp_path / "whole", strides=[1, 2]).path)
+    whole = extracted(videos, tmp_path / "whole", strides=[1, 2], stats_only=stats_only).path
+    assert contents(tmp_path / "store") == contents(whole) and figures(tmp_path / "store") == figures(whole)
 
 
 def test_a_filled_gap_clears_its_failure(videos, tmp_path, monkeypatch):

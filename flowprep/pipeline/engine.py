@@ -123,11 +123,11 @@ class _Engine:
     def _emit_flow(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
             corrections = sorted({stack.correction for stack in self.flow_stacks if stack.method == batch.method})
-            if self.measures_motion:
-                # Without fields, the figures must fill the output's room, or the host would run ever further ahead.
-                self.stream.run_in_parts(batch, partial(self._measure, 1 if corrections else batch.flow[0, 0].size))
             for correction in corrections:
                 self.stream.run_in_parts(batch, partial(self._pack, correction))
+            if self.measures_motion:  # last, so that a kill never leaves a video visible by its figures alone
+                # Without fields, the figures must fill the output's room, or the host would run ever further ahead.
+                self.stream.run_in_parts(batch, partial(self._measure, 1 if corrections else batch.flow[0, 0].size))
             for span in batch.spans:
                 span.wanted.clip.pairs += span.length
             self.pairs += len(batch.flow)

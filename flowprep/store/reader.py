@@ -173,8 +173,6 @@ class Video:
     ----------
     key : its name in the store
     frames, width, height, fps : after resizing and resampling
-    stacks : the StackKey of each stored stack of flow or frames
-    motion_stacks : likewise, with the `method` and `stride` of each stack of motion figures
     dropped_strides : strides that were asked for, but that it is too short for
     notes : what was unusual about decoding it
     """
@@ -186,10 +184,18 @@ class Video:
         self._store, self._requested = store.path, store.settings.requested
         self._version, self._facts, self._shard = version, facts, version.described.shard
         self.key, self.dropped_strides = version.described.key, version.dropped_strides
-        self.stacks = sorted(stack for stack in version.stacks if stack.kind is not MOTION)
-        self.motion_stacks = sorted(stack for stack in version.stacks if stack.kind is MOTION)
         self.frames, self.width, self.height, self.fps = facts.frames, facts.width, facts.height, facts.fps
         self.notes = list(facts.notes)
+
+    @cached_property
+    def stacks(self) -> list[StackKey]:
+        """The key of each stored stack of flow or frames."""
+        return sorted(stack for stack in self._version.stacks if stack.kind is not MOTION)
+
+    @cached_property
+    def motion_stacks(self) -> list[StackKey]:
+        """A key with the `method` and `stride` of each stored stack of motion figures."""
+        return sorted(stack for stack in self._version.stacks if stack.kind is MOTION)
 
     @property
     def source(self) -> str:
