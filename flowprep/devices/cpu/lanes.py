@@ -248,6 +248,18 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start bringing an element into the L2 cache. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        for_reading, second_level, as_data = _INT(0), _INT(2), _INT(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, as_data)
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def load_transposed(_: Any, array: Any, offset: Any) -> Any:
     """The 16 columns of the 16x16 block at `offset`, as a tuple."""
     result = types.UniTuple(_FULL, LANES)

@@ -18,6 +18,7 @@ from flowprep.devices.cpu.lanes import (
     make_load,
     maximum,
     minimum,
+    prefetch,
     shift_down,
     shift_up,
     sqrt,
@@ -28,6 +29,7 @@ from flowprep.devices.cpu.native import LANES, lane_numbers, load, splat
 from flowprep.devices.cpu.tvl1_state import CELL, GX, GY, INVERSE, PUX, PUY, PVX, PVY, RHO, TINY, U, V
 
 _STAGES = 3
+_CACHED_FLOATS = 1 << 20  # prefetching slows a state of up to about this size
 _SUMS = 16  # column x adds its changes to sum x % 16, so that they round alike at every vector width
 _load_sums = make_load(_SUMS)
 
@@ -84,7 +86,9 @@ def iterate(
     row_sums, sums = np.zeros(_SUMS, np.float32), np.zeros(_SUMS, np.float32)
     squares = lengths = scales = (splat(1), splat(1))
     newest = older = oldest = 0  # the cells in the pipeline; one of row -1 stands for none, as its zeros stay zeros
+    is_large, fetch_step = len(state) > _CACHED_FLOATS, -(-CELL // (2 * count))
     for front in range(height + count):
+        fetched = (front + 2) * row_size  # the next row is asked for a little at a time, while this front is worked on
         for n in range(max(0, front - height), min(count, front + 1)):
             y = front - n  # the primal step of row y, then the dual step of the row above
             is_measured = measures and n == count - 1 and y < height
@@ -92,6 +96,9 @@ def iterate(
             for cell in range(cells):
                 at = (y + 1) * row_size + cell * CELL
                 above = at - row_size
+                if is_large:
+                    prefetch(state, fetched), prefetch(state, fetched + fetch_step)
+                    fetched += 2 * fetch_step
                 lengths, scales = _advance(state, oldest, squares, lengths, scales, k)
                 newest, older, oldest = above, newest, older
                 if y < height:
