@@ -69,7 +69,7 @@ def mixed_sizes(setup: Setup) -> None:
     """The solver's kernel is counted but not run, which saves ten minutes. So the bytes down mean nothing."""
     for label, sizes in (("one size", [(86, 64)] * 12), ("twelve sizes", SIZES)):
         folder = videos(setup, 1000, 20, sizes)
-        count_extract(setup, f"1,000 clips of {label}", folder, Request(), "tvl1_resident.fixed_level")
+        count_extract(setup, f"1,000 clips of {label}", folder, Request(codec="jpeg"), "tvl1_resident.fixed_level")
 
 
 def arrays(setup: Setup) -> None:
