@@ -17,6 +17,7 @@ from flowprep.pipeline.jobs import Job, Recipe
 from flowprep.pipeline.request import PAPER_STRIDES, Request
 from flowprep.pipeline.shard_sink import open_shard_sink
 from flowprep.store import StackKey
+from flowprep.store.keys import with_motion
 from flowprep.store.writing import open_for_writing
 from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
@@ -50,7 +51,7 @@ def videos(setup: Setup, count: int, frames: int, sizes: list[tuple[int, int]]) 
 def count_extract(setup: Setup, label: str, folder: Path, request: Request, broken: str | None = None) -> None:
     """One task of `extract`, without the GPU's check, which is made once."""
     device, settings = CudaDevice(EmulatedRuntime(broken=broken)), request.resolve(None)
-    jobs = [Job(source, tuple(sorted(settings.requested))) for source in find_sources([folder])]
+    jobs = [Job(source, tuple(sorted(with_motion(settings.requested)))) for source in find_sources([folder])]
     recipe = Recipe(settings.geometry, {"tvl1": method_spec("tvl1", None, QUICK)})
     with open_for_writing(setup.folder / label, print) as destination:
         outcomes = run_jobs(jobs, recipe, partial(open_shard_sink, destination, settings), device, cores=1)

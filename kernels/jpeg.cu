@@ -1,41 +1,49 @@
 // The coded data of grey baseline JPEG files (ITU T.81), before their 0xFF bytes are stuffed.
 //
 // Launch: grid y = N, one thread per block of 8x8 pixels unless stated, in the order of this file. No thread waits for
-// another. devices/cuda/jpeg.py does that, and makes the tables. The CPU uses OpenCV's libjpeg instead.
+// another. devices/cuda/jpeg.py does that, and makes the tables. The CPU uses OpenCV's libjpeg, which gives the same bytes.
 #include "common.cuh"
 
 constexpr int SIDE = 8, AREA = 64;
 constexpr int END_OF_BLOCK = 0x00, SIXTEEN_ZEROS = 0xF0;
 
+// value / 2^bits, to the nearest whole number.
+__device__ __forceinline__ int drop_bits(int value, int bits) { return (value + (1 << (bits - 1))) >> bits; }
+
 // images: (N, height, width) uint8, whose last row and column are repeated to fill the blocks.
-// cosines: (8, 8), the transform's weights by frequency and position. zigzag: (64,), each frequency's place in the
-// stream. steps: (64,), each place's quantiser step. coefficients: (N, 64, blocks) int16, by place.
+// cosines: (8, 8), the transform's weights by frequency and position, with 13 bits after the point.
+// zigzag: (64,), each frequency's place in the stream. steps: (64,), each place's quantiser step.
+// coefficients: (N, 64, blocks) int16, by place.
 extern "C" __global__ void transform(
     const unsigned char* images, int width, int height, int blocks,
-    const float* cosines, const int* zigzag, const float* steps, short* coefficients)
+    const int* cosines, const int* zigzag, const int* steps, short* coefficients)
 {
     const int block = thread_number(), across = (width + SIDE - 1) / SIDE;
     if (block >= blocks) return;
     const unsigned char* const image = images + (size_t)blockIdx.y * width * height;
     const int left = block % across * SIDE, top = block / across * SIDE;
-    float rows[SIDE][SIDE] = {};  // each row's transform
+    int rows[SIDE][SIDE] = {};  // each row's transform, with 2 bits after the point
 #pragma unroll
     for (int y = 0; y < SIDE; ++y) {
 #pragma unroll
         for (int x = 0; x < SIDE; ++x) {
-            const float value = image[min(top + y, height - 1) * width + min(left + x, width - 1)] - 128.f;
+            const int value = image[min(top + y, height - 1) * width + min(left + x, width - 1)] - 128;
 #pragma unroll
-            for (int u = 0; u < SIDE; ++u) rows[y][u] = fmaf(cosines[u * SIDE + x], value, rows[y][u]);
+            for (int u = 0; u < SIDE; ++u) rows[y][u] += cosines[u * SIDE + x] * value;
         }
+#pragma unroll
+        for (int u = 0; u < SIDE; ++u) rows[y][u] = drop_bits(rows[y][u], 11);
     }
     for (int v = 0; v < SIDE; ++v) {
 #pragma unroll
         for (int u = 0; u < SIDE; ++u) {
-            float sum = 0.f;
+            int sum = 0;
 #pragma unroll
-            for (int y = 0; y < SIDE; ++y) sum = fmaf(cosines[v * SIDE + y], rows[y][u], sum);
+            for (int y = 0; y < SIDE; ++y) sum += cosines[v * SIDE + y] * rows[y][u];
             const int place = zigzag[v * SIDE + u];
-            coefficients[((size_t)blockIdx.y * AREA + place) * blocks + block] = (short)roundf(sum / steps[place]);
+            const int value = drop_bits(sum, 15), step = 8 * steps[place];  // the two passes leave a factor of 8
+            const int size = (abs(value) + step / 2) / step;
+            coefficients[((size_t)blockIdx.y * AREA + place) * blocks + block] = value < 0 ? -size : size;
         }
     }
 }

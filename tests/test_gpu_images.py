@@ -1,6 +1,5 @@
 """The JPEG and PNG files that a GPU makes, against OpenCV's."""
 
-import io
 from functools import partial
 
 import cv2
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from flowprep.correction import Correction
 from flowprep.denseflow.options import Options
@@ -30,7 +28,7 @@ def decoded(file):
 
 
 @given(st.integers(1, 50), st.integers(1, 90), st.sampled_from([90, 95, 100]), st.integers(0, 99))
-def test_any_image_is_coded_as_well_as_by_opencv(cuda_device, height, width, quality, seed):
+def test_any_image_gives_the_same_jpeg_as_opencv(cuda_device, height, width, quality, seed):
     random, shape = np.random.default_rng(seed), (height, width)
     chequers = np.add.outer(np.arange(height), np.arange(width)) % 2  # one coefficient, after 62 zeros
     images = [
@@ -40,11 +38,7 @@ def test_any_image_is_coded_as_well_as_by_opencv(cuda_device, height, width, qua
     ]
     images = np.stack([*images, 120 + 9 * chequers, np.zeros(shape), np.full(shape, 255)]).astype(np.uint8)
     for image, file in zip(images, cuda_device.jpeg_later(cuda_device.upload(images), quality)(), strict=True):
-        theirs = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1]
-        assert np.array_equal(Image.open(io.BytesIO(file)), decoded(file))
-        # The two transforms round a few coefficients differently, which shows most in an image of one block.
-        assert np.abs(decoded(file) - image).mean() <= np.abs(decoded(theirs) - image).mean() + 0.1 + 8 / image.size
-        assert abs(len(file) - len(theirs)) <= 0.03 * len(theirs)
+        assert file == cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
 
 
 @given(st.integers(1, 40), st.integers(1, 90), st.integers(0, 99))

@@ -13,6 +13,18 @@ _SIDE = 8
 _MOST_BLOCK_BYTES = 64 * (16 + 10) // 8  # a coefficient takes a code of up to 16 bits, and 10 more
 _STEPS, _FRAME, _CODES, _SCAN = 0xDB, 0xC0, 0xC4, 0xDA  # the markers of a header's segments
 _END_OF_IMAGE = b"\xff\xd9"
+# 8192 √2 cos((x + ½) u π / 8) for the first four x, and 8192 for u = 0. The last digits are those that libjpeg's
+# accurate integer transform comes to, since it adds up rounded factors.
+_COSINES = (
+    (8192, 8192, 8192, 8192),
+    (11363, 9633, 6437, 2260),
+    (10703, 4433, -4433, -10703),
+    (9633, -2259, -11362, -6436),
+    (8192, -8192, -8192, 8192),
+    (6437, -11362, 2261, 9633),
+    (4433, -10704, 10704, -4433),
+    (2260, -6436, 9633, -11363),
+)
 
 
 class _Tables(NamedTuple):
@@ -72,8 +84,9 @@ def _header_segments(quality: int) -> list[tuple[int, bytes]]:
 
 @cache
 def _tables(device: Device, quality: int) -> _Tables:
-    frequency, position = np.mgrid[:_SIDE, :_SIDE]
-    cosines = np.cos((position + 0.5) * frequency * np.pi / _SIDE) / np.where(frequency == 0, np.sqrt(_SIDE), 2)
+    left_half = np.array(_COSINES)
+    right_half = left_half[:, ::-1] * np.where(np.arange(_SIDE) % 2, -1, 1)[:, None]
+    cosines = np.hstack([left_half, right_half])
 
     # The stream takes the antidiagonals in turn: even ones upwards, and odd ones downwards.
     down, across = np.divmod(np.arange(_SIDE * _SIDE), _SIDE)
@@ -84,9 +97,9 @@ def _tables(device: Device, quality: int) -> _Tables:
     (steps,) = (list(content[1:]) for marker, content in segments if marker == _STEPS)
     dc_codes, ac_codes = (_huffman_codes(content) for marker, content in segments if marker == _CODES)
     return _Tables(
-        cosines=device.upload(cosines.astype(np.float32)),
+        cosines=device.upload(cosines.astype(np.int32)),
         zigzag=device.upload(zigzag.astype(np.int32)),
-        steps=device.upload(np.array(steps, np.float32)),
+        steps=device.upload(np.array(steps, np.int32)),
         codes=device.upload(np.stack([dc_codes, ac_codes])),
     )
 
