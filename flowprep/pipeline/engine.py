@@ -134,24 +134,32 @@ class _Engine:
             self.on_progress(len(self.outcomes), self.pairs)
 
     def _pack(self, correction: Correction, batch: Batch) -> None:
-        self.output.wait_for_room()
-        items = self.sink.pack(self.device, correction, batch.flow)
-        self._queue(batch, StackKey.of(batch.method, 1, correction), items, batch.flow.shape[2] * batch.flow.shape[3])
+        start_packing = partial(self.sink.pack, self.device, correction, batch.flow)
+        self._queue(batch, StackKey.of(batch.method, 1, correction), start_packing, batch.flow[0, 0].size)
 
     def _measure(self, pixels: int, batch: Batch) -> None:
-        self.output.wait_for_room()
-        figures = self.device.download_later(self.stream.measure(batch))
-        self._queue(batch, StackKey(batch.method, 1).motion, figures, pixels)
+        def start_measuring() -> Callable[[], Any]:
+            return self.device.download_later(self.stream.measure(batch))
 
-    def _queue(self, batch: Batch, like: StackKey, items: Callable[[], Any], pixels: int) -> None:
-        """Queue each span's `items` whose clip wants a stack `like` this at its stride. Each counts as `pixels`."""
-        row = 0
+        self._queue(batch, StackKey(batch.method, 1).motion, start_measuring, pixels)
+
+    def _queue(self, batch: Batch, like: StackKey, start: Callable[[], Callable[[], Any]], pixels: int) -> None:
+        """Queue the items of each span whose clip wants a stack `like` this at its stride. Each counts as `pixels`.
+
+        `start` has the device make the whole batch's items, and returns what waits for them.
+        """
+        wanted, row = [], 0
         for span in batch.spans:
-            clip, stack = span.wanted.clip, like._replace(stride=span.stride)
-            if stack in clip.job.stacks:
-                span_rows = range(row, row + span.length)
-                self.output.put(clip, stack, span.start, items, span_rows, pixels)
+            stack = like._replace(stride=span.stride)
+            if stack in span.wanted.clip.job.stacks:
+                wanted.append((span, stack, range(row, row + span.length)))
             row += span.length
+        if not wanted:
+            return
+        self.output.wait_for_room()
+        items = start()
+        for span, stack, rows in wanted:
+            self.output.put(span.wanted.clip, stack, span.start, items, rows, pixels)
 
 
 def _strides_by_method(job: Job) -> dict[str, set[int]]:
