@@ -39,9 +39,12 @@ test-oldest:
 bench: $(VENV)/.dev
 	for name in solver pipeline decoding memory large_store methods raft motion occlusion loading lossless traffic; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
 
-# Tests and times this machine's GPU, into gpu-report.json.
-gpu-report: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.gpu $(BENCH_DATA)
+# Tests and times this machine's GPU, into gpu-report.json. It has an environment of its own, because PyTorch brings
+# CUDA 13's libraries, which break CuPy under an older driver.
+gpu-report:
+	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/.core
+	$(VENV)-gpu/bin/pip install -q -e '.[test]'
+	$(VENV)-gpu/bin/python -m benchmarks.gpu $(BENCH_DATA)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -30,6 +30,16 @@ def pytest_configure(config):
     os.environ["TORCH_HOME"] = os.devnull  # no folder can be made there, so no test downloads weights by accident
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """`make gpu-report` runs `-m gpu` without PyTorch and the other training libraries."""
+    report = yield
+    if report.failed and collector.config.option.markexpr == "gpu" and "ModuleNotFoundError" in report.longreprtext:
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 1, report.longreprtext.splitlines()[-1])
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

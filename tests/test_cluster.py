@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 import flowprep
-from flowprep.devices.hardware import choose_gpus
+from flowprep.devices.hardware import choose_gpus, visible_gpus
 from flowprep.errors import FlowprepError, NoGpuLeftError
 from flowprep.pipeline import cluster, seats, supervisor
 from flowprep.store import writer
@@ -306,6 +306,8 @@ def test_an_unusable_gpu_is_explained(nine_gpus, tmp_path, monkeypatch):
 @pytest.mark.gpu
 def test_a_run_on_a_real_gpu(videos, tmp_path):
     device = open_device("cuda")
+    if not all(gpu.is_shareable for gpu in visible_gpus()):
+        pytest.skip("needs a GPU that this process and a worker can both open")
     assert run_cli("extract", videos, "-o", tmp_path / "a", "--stride", "1,5", "--gamma", "1,5").returncode == 0
     extracted([videos], tmp_path / "b", device, strides=[1, 5], gammas=[1, 5])
     assert contents(tmp_path / "a") == contents(tmp_path / "b")

@@ -22,7 +22,7 @@ case "$*" in
 *) printf '0, GPU-0abc, 3000, 580.1, 9.0, Default, Pretend GPU\\n' ;;
 esac
 """
-SANITIZER = '#!/bin/sh\nshift 4\nexec "$@"\n'
+SANITIZER = '#!/bin/sh\nshift 6\nexec "$@"\n'
 
 
 def test_the_report_has_every_figure_and_fills_the_manual(tmp_path):

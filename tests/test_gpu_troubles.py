@@ -128,7 +128,7 @@ def test_a_nearly_full_gpu_leaves_the_others_their_workers(nine_gpus, tmp_path, 
     rows = ["0, GPU-a, 900, 580.1, 9.0, Default, X", "1, GPU-b, 80000, 580.1, 9.0, Default, X"]
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{rows[0]}'\necho '{rows[1]}'\n")
     monkeypatch.setattr(seats, "count_cores", lambda: 32)
-    for host_gib, expected in [(100, [("GPU-b", 4)] * 4), (6, [("GPU-b", 8)] * 2)]:
+    for host_gib, expected in [(100, [("GPU-b", 4)] * 4), (12, [("GPU-b", 8)] * 2)]:
         monkeypatch.setattr(seats, "free_memory_bytes", lambda host_gib=host_gib: host_gib * GIB)
         first, nearly_full, *rest = [(seat.gpu, seat.cores) for seat in seats.choose_seats("auto")]
         assert nearly_full == ("GPU-a", 16) and [first, *rest] == expected

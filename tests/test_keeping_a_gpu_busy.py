@@ -1,5 +1,6 @@
 """Full batches and no waiting, as far as the emulator can count them."""
 
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import cycle, islice
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from flowprep.devices import get_device
 from flowprep.methods import method_spec, window
+from flowprep.methods.batches import Wanted
 from flowprep.methods.stream import FlowStream
 from flowprep.pipeline.engine import run_jobs
 from flowprep.pipeline.jobs import Job, Recipe
@@ -19,7 +21,7 @@ from flowprep.pipeline.request import Request
 from flowprep.pipeline.shard_sink import open_shard_sink
 from flowprep.store.codecs import FLOW_CODECS
 from flowprep.store.writing import open_for_writing
-from flowprep.video.geometry import Geometry
+from flowprep.video.geometry import RGB, Geometry
 from flowprep.video.inputs import find_sources
 from tests.conftest import open_device
 from tests.support import contents, extract, flow_on, panning, write_lossless
@@ -48,15 +50,15 @@ def test_twelve_sizes_take_few_more_launches_than_one(strides):
 
 @given(
     clips=st.lists(st.tuples(st.integers(1, 12), st.integers(16, 18)), min_size=4, max_size=9),
-    waiting_batches=st.sampled_from([0, 1, 12]),
+    waiting_bytes=st.sampled_from([0, 3000, 1 << 20]),
     batch=st.integers(1, 30),
     strides=st.sampled_from([(1,), (1, 3), (-4, 2, 4)]),
 )
 @mock.patch.dict(window._MOST_BATCH_GROWTH, cpu=1.25)
-def test_mixing_sizes_changes_no_field_and_no_figure(clips, waiting_batches, batch, strides):
-    def solved(videos, waiting_batches, batch):
+def test_mixing_sizes_changes_no_field_and_no_figure(clips, waiting_bytes, batch, strides):
+    def solved(videos, waiting_bytes, batch):
         device, found = get_device("cpu", threads=1), {}
-        device.waiting_batches, device.batch_pixels = waiting_batches, batch * 16 * 16
+        device.waiting_bytes, device.batch_pixels = waiting_bytes, batch * 16 * 16
         stream = FlowStream(device, [TVL1], strides, measures_motion=True)
         for each in stream.solve([[video[:5], video[5:]] for video in videos]):
             rows = zip(each.flow, stream.measure(each))
@@ -67,10 +69,25 @@ def test_mixing_sizes_changes_no_field_and_no_figure(clips, waiting_batches, bat
         return found
 
     videos = [panning(count, 16, width, seed=seed) for seed, (count, width) in enumerate(clips)]
-    together = solved(videos, waiting_batches, batch)
+    together = solved(videos, waiting_bytes, batch)
     for number, video in enumerate(videos):
         alone = solved([video], 0, 100)
         assert all(together.get((number, stride)) == alone.get((0, stride)) for stride in strides)
+
+
+def test_the_frames_that_wait_stay_within_their_bound():
+    device = get_device("cpu", threads=1)
+    device.waiting_bytes = 20_000
+    stream, grey_frames = FlowStream(device, [TVL1], [1]), []
+    for width in range(16, 56):
+        frames = {TVL1.view: np.zeros((4, 16, width), np.uint8), RGB: np.zeros((4, 16, width, 3), np.uint8)}
+        list(stream.feed(Wanted(width, {"tvl1": [1]}), 0, frames))
+        grey_frames.append(weakref.ref(frames[TVL1.view]))
+        unused_view = weakref.ref(frames[RGB])
+        del frames
+        assert unused_view() is None
+        assert sum(each().nbytes for each in grey_frames[:-1] if each() is not None) <= 20_000
+    assert len(stream.waiting()) > 5
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +124,7 @@ def test_a_store_holds_nothing_from_a_kernel_that_gave_up(videos, tmp_path, monk
     monkeypatch.setattr("flowprep.store.writer.MOST_SHARD_SECONDS", 0)  # whatever is written is published at once
     options = {"strides": [1, 2], "overrides": SET_QUICK}
     one_size_at_a_time = open_device("emulated")
-    one_size_at_a_time.waiting_batches = 0
+    one_size_at_a_time.waiting_bytes = 0
     extract([videos], tmp_path / "expected", one_size_at_a_time, **options)
     device = open_device("emulated", resident=1 if stalls else None)
     device.levels.patience = 50 if stalls else device.levels.patience

@@ -17,23 +17,29 @@ _SANITIZED = [("tvl1", preset) for preset in PRESETS] + [("epicflow", None), ("d
 def tests(report: Report, workload: Workload) -> None:
     processes = "4" if visible_gpus()[0].is_shareable else "1"
     chosen = ["tests/test_tvl1.py", "-k", "known_shift"] if workload.is_small else ["-n", processes]
-    _run(report, "tests", [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *chosen])
+    _run(report, "tests", [sys.executable, "-m", "pytest", "-v", "-m", "gpu", *chosen])
 
 
 def sanitizer(report: Report, workload: Workload) -> None:
     if not shutil.which("compute-sanitizer"):
         report.add("checks", "compute-sanitizer", {"result": "not installed"})
         return
-    command = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", sys.executable, "-m", __name__]
-    _run(report, "compute-sanitizer", [*command, str(1 if workload.is_small else len(_SANITIZED))])
+    # CuPy probes for driver functions, which the tool would count as errors.
+    options = ["--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1"]
+    methods = 1 if workload.is_small else len(_SANITIZED)
+    _run(report, "compute-sanitizer", ["compute-sanitizer", *options, sys.executable, "-m", __name__, str(methods)])
 
 
 def _run(report: Report, name: str, command: list[str]) -> None:
-    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    lines = run.stdout.splitlines()[-_KEPT_LINES:]
-    report.add("checks", name, {"result": "failed" if run.returncode else "passed", "output": lines})
-    print(f"{name}:", *(lines if run.returncode else lines[-1:]), sep="\n", flush=True)
-    if run.returncode:
+    """The report follows the output, so that it shows how far a check got that ran out of time."""
+    lines: list[str] = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout:
+            lines.append(line.rstrip())
+            report.add("checks", name, {"result": "unfinished", "output": lines[-_KEPT_LINES:]})
+    report.add("checks", name, {"result": "failed" if process.returncode else "passed", "output": lines[-_KEPT_LINES:]})
+    print(f"{name}:", *lines[-_KEPT_LINES if process.returncode else -1 :], sep="\n", flush=True)
+    if process.returncode:
         raise SystemExit(1)
 
 

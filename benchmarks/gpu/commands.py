@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.common import copies, timed_command
@@ -22,21 +23,24 @@ from flowprep.video.geometry import RGB, Geometry
 
 _ONE_WORKERS_CORES = 4
 _MOST_BYTES_PER_PAIR = 60_000
+_SLOW_SOLVERS_RATE = 1000.0  # sizes the work if the solver's own step has failed
 
 
 def commands(report: Report, workload: Workload) -> None:
-    solver = {name: entry["median"] for name, entry in report.read()["solver"].items()}
+    measured = {name: entry["median"] for name, entry in report.read().get("solver", {}).items()}
+    solver = defaultdict(lambda: _SLOW_SOLVERS_RATE, measured)
     output, (width, height) = workload.folder / "output", workload.scaled(*STANDARD_SIZE)
     one_size = ("--size", f"{width}x{height}")
     short_side = ("--short-side", height)
 
+    def pairs_per_second(*command: object) -> float:
+        shutil.rmtree(output, ignore_errors=True)
+        run = timed_command(*command, "--device", "cuda")
+        return run.pairs / run.seconds
+
     def add(name: str, *command: object) -> None:
-        rates = []
-        for _ in range(workload.repeats):
-            shutil.rmtree(output, ignore_errors=True)
-            run = timed_command(*command, "--device", "cuda")
-            rates.append(run.pairs / run.seconds)
-        report.add_rate("commands", name, Rate.of(rates))
+        repeats = range(workload.repeats)
+        report.add_rate("commands", name, lambda: Rate.of([pairs_per_second(*command) for _ in repeats]))
 
     def extract(name: str, videos: Path, *options: object) -> None:
         add(name, "extract", videos, "-o", output, "--force", *options)

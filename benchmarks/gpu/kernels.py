@@ -24,7 +24,7 @@ _THREADS_PER_PROCESSOR, _CHAINS = 2048, 8  # the chains as in kernels/calibratio
 def calibration(report: Report, workload: Workload) -> None:
     """Fixed arithmetic and a fixed copy, to compare with the card's data sheet and with other reports."""
     device = open_cuda()
-    rounds, megabytes = (64, 1) if workload.is_small else (1 << 21, 256)
+    rounds, copies, megabytes = (64, 1, 1) if workload.is_small else (1 << 21, 200, 256)
     threads = device.runtime.limits.processors * _THREADS_PER_PROCESSOR
     sums = device.xp.empty(threads, np.float32)
 
@@ -33,15 +33,15 @@ def calibration(report: Report, workload: Workload) -> None:
         if device.download(sums[-1:])[0] != 2 * _CHAINS:
             raise SystemExit("the calibration kernel gives a wrong sum")
 
-    report.add_rate("calibration", "GFLOP/s", measure(multiply_and_add, 2e-9 * threads * _CHAINS * rounds))
+    report.add_rate("calibration", "GFLOP/s", lambda: measure(multiply_and_add, 2e-9 * threads * _CHAINS * rounds))
     source, target = (device.xp.zeros(megabytes * 250_000, np.float32) for _ in range(2))
 
-    def copy_ten_times() -> None:
-        for _ in range(10):
+    def copy_often() -> None:
+        for _ in range(copies):
             target[...] = source
         device.download(target[:1])
 
-    report.add_rate("calibration", "GB/s read and written", measure(copy_ten_times, 10 * 2e-3 * megabytes))
+    report.add_rate("calibration", "GB/s read and written", lambda: measure(copy_often, copies * 2e-3 * megabytes))
 
 
 def solvers(report: Report, workload: Workload) -> None:
@@ -55,8 +55,8 @@ def solvers(report: Report, workload: Workload) -> None:
         return [read_video(clip, Geometry(workload.scaled(*size)), view, stop=frames) for clip in workload.clips]
 
     def add(name: str, method: str, preset: str | None, clips: list[np.ndarray], strides: tuple[int, ...]) -> None:
-        rate = solver_rate(device, [method_spec(method, preset)], clips, strides, workload.repeats)
-        report.add_rate("solver", name, rate)
+        methods = [method_spec(method, preset)]
+        report.add_rate("solver", name, lambda: solver_rate(device, methods, clips, strides, workload.repeats))
 
     for preset in PRESETS:
         check_solver(device, method_spec("tvl1", preset))
@@ -69,10 +69,10 @@ def solvers(report: Report, workload: Workload) -> None:
     for method in MATCHING_METHODS:
         add(method, method, None, [clip[:17] for clip in clips_at(STANDARD_SIZE, RGB)], (1,))
     # Only a build of OpenCV with CUDA has the peer.
-    if peer := opencv_rates(clips_at(STANDARD_SIZE), [1], workload.repeats, cpu_pairs=1).get("cuda"):
-        report.add_rate("solver", "OpenCV's CUDA TV-L1, stride 1", peer)
+    if peer := opencv_rates(clips_at(STANDARD_SIZE), [1], workload.repeats, cpu_pairs=0).get("cuda"):
+        report.add("solver", "OpenCV's CUDA TV-L1, stride 1", peer._asdict())
 
     frames = np.concatenate(clips_at(STANDARD_SIZE, RGB))
     for name, count in (("one pair", 1), ("many pairs", len(frames) - 1)):
         call = partial(flowprep.optical_flow, frames[: count + 1], device="cuda")
-        report.add_rate("optical_flow", name, measure(call, count, workload.repeats))
+        report.add_rate("optical_flow", name, partial(measure, call, count, workload.repeats))

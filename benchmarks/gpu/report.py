@@ -3,6 +3,9 @@
 import csv
 import json
 import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +14,9 @@ from flowprep.devices.hardware import visible_gpus
 
 _CLOCK_FIELDS = (
     "clocks.sm,clocks.max.sm,clocks.mem,clocks.max.mem,power.draw,power.limit,temperature.gpu,"
-    "clocks_throttle_reasons.active"
+    "clocks_throttle_reasons.active,utilization.gpu"
 )
+_SAMPLE_SECONDS = 0.25
 
 
 class Workload(NamedTuple):
@@ -48,9 +52,30 @@ class Report:
         content.setdefault(section, {})[name] = entry
         self.write(content)
 
-    def add_rate(self, section: str, name: str, rate: Rate) -> None:
-        self.add(section, name, {**rate._asdict(), "clocks": read_clocks()})
+    def add_rate(self, section: str, name: str, measure: Callable[[], Rate]) -> None:
+        """Call `measure`, and record its rate with the clocks at the card's busiest meanwhile."""
+        done = threading.Event()
+
+        def sample_clocks() -> list[dict[str, str]]:
+            samples = [read_clocks()]
+            while not done.wait(_SAMPLE_SECONDS):
+                samples.append(read_clocks())
+            return samples
+
+        with ThreadPoolExecutor(1) as sampler:
+            samples = sampler.submit(sample_clocks)
+            try:
+                rate = measure()
+            finally:
+                done.set()
+        clocks = max(reversed(samples.result()), key=_busy_percent)
+        self.add(section, name, {**rate._asdict(), "clocks": clocks})
         print(f"{section}, {name}: {rate}", flush=True)
+
+
+def _busy_percent(clocks: dict[str, str]) -> int:
+    digits = clocks.get("utilization.gpu [%]", "").removesuffix(" %")
+    return int(digits) if digits.isdigit() else 0
 
 
 def read_clocks() -> dict[str, str]:

@@ -59,7 +59,7 @@ def opencv_rates(
     opencv: Any = cv2
     frames = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) if each.ndim == 3 else each for clip in clips for each in clip]
     pairs, solvers = pairs_of([len(clip) for clip in clips], strides), {}
-    if hasattr(opencv, "optflow"):
+    if cpu_pairs and hasattr(opencv, "optflow"):
         on_cpu = opencv.optflow.DualTVL1OpticalFlow_create()
         solvers["cpu"] = lambda first, second: on_cpu.calc(first, second, None)
     if hasattr(opencv.cuda, "OpticalFlowDual_TVL1_create") and opencv.cuda.getCudaEnabledDeviceCount():

@@ -43,7 +43,7 @@ class Device(ABC):
     description: str
     xp: Any  # the array module
     batch_pixels: int  # this many pixels' worth of pairs keep the device busy
-    waiting_batches = 0  # frames of other sizes, this many batches' worth, may wait on the host to fill their own
+    waiting_bytes = 0  # of frames of other sizes, which may wait on the host to fill batches of their own
     can_compress = False  # whether it compresses fields itself, which spares the host's cores
 
     @abstractmethod

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
@@ -51,19 +53,26 @@ def _is_forest(path: str) -> bool:
         return False
 
 
+@lru_cache(maxsize=1)
+def _load_detector(file: str, modified: float) -> tuple[Any, Any] | None:
+    """The detector, and the lock by which threads take turns at it. It is kept, since each frame size asks anew."""
+    return (cv2.ximgproc.createStructuredEdgeDetection(file), threading.Lock()) if _is_forest(file) else None
+
+
 class StructuredEdges:
     """The trained detector of Dollár and Zitnick, from OpenCV's contrib modules. It runs on the CPU."""
 
     def __init__(self, path: str, device: Device) -> None:
         if not hasattr(cv2, "ximgproc"):
             raise FlowprepError("edge_model needs OpenCV's contrib modules; install opencv-contrib-python-headless")
-        self.device, self.lock, file = device, threading.Lock(), os.path.expanduser(path)
-        if not _is_forest(file):
+        self.device, file = device, os.path.expanduser(path)
+        loaded = _load_detector(file, os.path.getmtime(file)) if os.path.isfile(file) else None
+        if loaded is None:
             raise FlowprepError(
                 f"edge_model {path!r} cannot be read as a structured edge model, such as model.yml.gz; a store keeps "
                 "the path that it was first given, so put a model there or use another store"
             )
-        self.detector = cv2.ximgproc.createStructuredEdgeDetection(file)
+        self.detector, self.lock = loaded
 
     def __call__(self, frames: Array) -> Array:
         with self.lock:

@@ -41,16 +41,15 @@ class FrameQueue:
         return self.window.most_frames - self._count
 
     @property
-    def fullness(self) -> float:
-        """From 0 to 1."""
-        return self._count / self.window.most_frames
+    def waiting_bytes(self) -> int:
+        return self._count * sum(frames[0].nbytes for frames in self._chunks[0].values()) if self._count else 0
 
     def add(self, wanted: Wanted, position: int, frames: Frames) -> None:
         """Append a clip's next frames, the first of which has the number `position`."""
         count = shape_of(frames)[0]
         start = self.clips[wanted].start if wanted in self.clips else position
         self.clips[wanted] = range(start, position + count)
-        self._chunks.append(frames)
+        self._chunks.append({view: frames[view] for view in self._views.values()})
         self._count += count
 
     def solve_all(self) -> Iterator[Batch]:

@@ -89,11 +89,11 @@ class FlowStream:
     def _turn_to(self, size: Size) -> Iterator[Batch]:
         """Let the frames of other sizes wait, as far as the device wants that, and give `size` a queue."""
         self._fed_size = None
-        fullness = {other: queue.fullness for other, queue in self._queues.items() if other != size}
-        while sum(fullness.values()) > self._device.waiting_batches:
-            fullest = max(fullness, key=fullness.__getitem__)
+        waiting_bytes = {other: queue.waiting_bytes for other, queue in self._queues.items() if other != size}
+        while sum(waiting_bytes.values()) > self._device.waiting_bytes:
+            fullest = max(waiting_bytes, key=waiting_bytes.__getitem__)
             yield from self._solve_all(fullest)
-            fullness[fullest] = 0
+            waiting_bytes[fullest] = 0
         self._queues = {each: queue for each, queue in self._queues.items() if queue.clips or each == size}
         if size not in self._queues:
             self._close_windows(except_for=size)

@@ -154,7 +154,7 @@ def needing_torch() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if (package := (error.name or "").partition(".")[0]) not in ("filelock", "safetensors", "torch", "torchvision"):
+        if (package := (error.name or "").partition(".")[0]) not in ("safetensors", "torch", "torchvision"):
             raise
         raise FlowprepError(f"this needs {package}; install it with: pip install 'flowprep[raft]'") from None
 

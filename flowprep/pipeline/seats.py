@@ -23,7 +23,7 @@ _CORES_PER_GPU_WORKER = 4  # about as many as one interpreter's lock lets decode
 _MOST_WORKERS_PER_GPU = 4
 _GPU_BYTES_PER_WORKER = 6 << 30
 _HOST_BYTES_PER_WORKER = 400 << 20
-_HOST_BYTES_PER_GPU_WORKER = 1 << 30  # with larger buffers, and CUDA's libraries
+_HOST_BYTES_PER_GPU_WORKER = 2 << 30  # with larger buffers, frames that wait for a batch, and CUDA's libraries
 _HOST_MEMORY_SHARE = 0.8
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -39,7 +39,7 @@ class _ThreadState(threading.local):
 
 class CudaDevice(Device):
     kind = "cuda"
-    waiting_batches = 12
+    waiting_bytes = 640 << 20  # twelve of an H100's batches of grey frames
     can_compress = True
 
     def __init__(self, runtime: runtimes.Runtime, *, use_resident: bool = True) -> None:

@@ -58,11 +58,12 @@ def open_runtime() -> Runtime:
             import cupy
         if np.lib.NumpyVersion(cupy.__version__) < f"{OLDEST_CUPY}.0":
             raise ImportError(f"{cupy.__version__} is too old")
-    except ImportError as error:
+    except Exception as error:  # CUDA libraries of two major versions, for one, make it raise TypeError
         gpus = visible_gpus()
         if not gpus:
             raise NoCudaError("no NVIDIA GPU is visible; use --device cpu") from None
-        reason = "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load ({_first_line(error)})"
+        is_missing = isinstance(error, ImportError) and error.name == "cupy"
+        reason = "CuPy is not installed" if is_missing else f"CuPy does not load ({_first_line(error)})"
         raise NoCudaError(f"{reason}; run: pip install '{gpus[0].cupy_requirement}'") from None
     try:
         return _runtime_of(cupy.cuda.runtime.getDevice())

@@ -96,7 +96,8 @@ class LevelSolver:
     def _choose_bands(self, width: int, height: int) -> Bands | None:
         """The shape that takes the least of the device per pair."""
         lanes, limits = ceil_div(width, 4), self.runtime.limits
-        most_groups = min(_MOST_THREADS[limits.shared_planes] // lanes, ceil_div(height, ROWS))
+        most_threads = _MOST_THREADS[limits.shared_planes]
+        most_groups = min(most_threads // lanes, ceil_div(height, ROWS))
         costs = {}
         for groups in range(1, most_groups + 1):
             count = ceil_div(height, groups * ROWS)
@@ -106,7 +107,9 @@ class LevelSolver:
                 at_once = blocks * limits.processors // count
                 mail = 1 + (count > 1) * 0.3 / groups
                 alone = 1.08 if blocks == 1 else 1  # nothing else runs while a lone block waits at a barrier
-                costs[Bands(lanes, groups, count)] = mail * alone / at_once
+                # A pair that has the device to itself finishes sooner the more thinly it is spread.
+                busiest = ceil_div(count, limits.processors) * _threads(lanes, groups) / most_threads
+                costs[Bands(lanes, groups, count)] = mail * alone * (busiest if at_once == 1 else 1 / at_once)
         return min(costs, key=costs.__getitem__, default=None)
 
     @cached_property
