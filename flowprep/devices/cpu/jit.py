@@ -14,7 +14,7 @@ inline = njit(inline="always", error_model="numpy")
 def jit(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, or load it from the cache."""
     # No blanket fast-math: results must not depend on how a loop was vectorised.
-    kernel = njit(function, nogil=True, error_model="numpy")
+    kernel = njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)  # that wrapper only takes time
     cache = kernel._cache = KernelCache(function)  # where `cache=True` puts Numba's own
     load_or_compile = kernel.compile
 

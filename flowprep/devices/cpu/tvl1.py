@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flowprep.devices.cpu.jit import jit
+from flowprep.devices.cpu.jit import inline, jit
 from flowprep.devices.cpu.lanes import if_less, store
 from flowprep.devices.cpu.median import median_row
 from flowprep.devices.cpu.native import LANES, lane_numbers, load, splat
@@ -73,7 +73,7 @@ def _finish_with_median(state: np.ndarray, flow: np.ndarray) -> None:
                 out[x] = medians[x]
 
 
-@jit
+@inline
 def _run_warp(state: np.ndarray, level: Level) -> None:
     """Iterate until the warp's count is reached, or the stop test ends it."""
     theta, tau_over_theta, tolerance = np.float32(level.theta), np.float32(level.tau_over_theta), level.tolerance
