@@ -104,6 +104,18 @@ def test_stats_only_keeps_the_same_figures_and_no_field(videos, original, tmp_pa
     assert extracted(videos, tmp_path, flow=True)["pan.mkv"].flow(-1).shape == (4, 2, 72, 96)
 
 
+def test_scores_and_flow_of_different_methods_share_a_store(videos, tmp_path):
+    extract(videos, tmp_path, methods="farneback", stats_only=True)
+    scores = flowprep.ls(tmp_path)
+    extract(videos / "pan.mkv", tmp_path, methods="tvl1", flow=True)
+    assert flowprep.ls(tmp_path) == scores
+    extract(videos / "edited.mkv", tmp_path, methods="tvl1", strides=3, stats_only=True)
+    video = extracted(videos / "edited.mkv", tmp_path, methods="dis", strides=3, flow=True)["edited.mkv"]
+    assert video.flow(3).key.method == "dis"
+    assert video.motion(3).tobytes() == video.motion(method="dis").tobytes() != video.motion(method="tvl1").tobytes()
+    assert video.motion().tobytes() == video.motion(1, method="farneback").tobytes()
+
+
 FLOW_1, FLOW_4 = StackKey("tvl1", 1), StackKey("tvl1", 4)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowprep.errors import DamagedStoreError
 from flowprep.methods.motion import STILL_PX
-from flowprep.store import Sample, Store, Video, open_store
+from flowprep.store import Sample, StackKey, Store, Video, open_store
 from flowprep.store.keys import describe_stacks, shortest_first
 from flowprep.store.resolver import DEFAULT_METHOD
 from flowprep.store.selection import Patterns, matching_keys
@@ -44,15 +44,19 @@ def ls(store: Store | str | os.PathLike[str], patterns: Patterns = None) -> list
         if key in opened.lost:
             notes.append(f"lost: {describe_stacks(opened.lost[key])}")
         shape = (video.frames, video.fps, video.width, video.height)
-        values = (key, "; ".join(labels), "; ".join(splits), *shape, "; ".join(notes), *_motion_cells(video))
+        values = (key, "; ".join(labels), "; ".join(splits), *shape, "; ".join(notes), *_motion_cells(video, opened))
         rows.append(dict(zip(COLUMNS, values)))
     return sorted(rows, key=lambda row: row["key"])
 
 
-def _motion_cells(video: Video) -> tuple[float | None, ...]:
+def _motion_cells(video: Video, store: Store) -> tuple[float | None, ...]:
+    def preference(stack: StackKey) -> tuple[tuple[int, bool], bool, bool]:
+        """Scores from `--stats-only` come first, so that rows still compare once some videos have other flow too."""
+        return shortest_first(stack.stride), stack not in store.settings.requested, stack.method != DEFAULT_METHOD
+
     if not video.motion_stacks:
         return None, None, None, None
-    stack = min(video.motion_stacks, key=lambda each: (shortest_first(each.stride), each.method != DEFAULT_METHOD))
+    stack = min(video.motion_stacks, key=preference)
     try:
         motion = np.asarray(video.motion(stack.stride, method=stack.method))
     except DamagedStoreError as error:

@@ -17,7 +17,7 @@ from flowprep.store.annotations import Annotations, Sample, Span, folder_annotat
 from flowprep.store.classes import load_classes, with_new_classes
 from flowprep.store.history import Version
 from flowprep.store.index import Index
-from flowprep.store.keys import FLOW, MOTION, RGB_STACK, StackKey, describe_stacks
+from flowprep.store.keys import FLOW, MOTION, RGB_STACK, StackKey, describe_stacks, solved_stacks
 from flowprep.store.losses import Lost, find_losses
 from flowprep.store.motion import read_motion
 from flowprep.store.receipts import RECEIPTS
@@ -298,7 +298,7 @@ class Video:
         is_cut : (N,) bool, whether there is a cut between the field's two frames. Its other figures then mean nothing
         is_repeat : (N,) bool, whether the picture stays the same from the one to the other
         """
-        key = resolve_motion(self.motion_stacks or self._requested, stride, method)
+        key = resolve_motion(solved_stacks(self._version.stacks) or self._requested, stride, method)
         self._require_frames(key)
         if key not in self._version.stacks:
             raise self._missing(key)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from flowprep.correction import DEFAULT_SCALE_PX, Correction
 from flowprep.errors import NotStoredError
 from flowprep.limits import checked_stride
-from flowprep.store.keys import StackKey, flow_stacks, methods_of, shortest_first, solved_stacks
+from flowprep.store.keys import MOTION, StackKey, flow_stacks, methods_of, shortest_first, solved_stacks
 
 DEFAULT_METHOD = "tvl1"
 
@@ -26,7 +26,7 @@ def resolve(
     stored = flow_stacks(stored) or stored  # a store of motion figures alone still says which flow is meant
     method = method or choose_method(stored, stride)
     if stride is None:
-        stride = _smallest_stride(stored, method)
+        stride = _smallest_stride(stack for stack in solved_stacks(stored) if stack.method == method)
     key = StackKey.of(method, stride, Correction(gamma, DEFAULT_SCALE_PX if scale is None else scale, remove_dominant))
     if scale is not None:
         return key
@@ -38,14 +38,16 @@ def resolve(
 
 
 def resolve_motion(stored: Collection[StackKey], stride: int | None = None, method: str | None = None) -> StackKey:
-    """The key of motion figures, in the same way."""
-    method = method or choose_method(stored, stride)
-    return StackKey(method, _smallest_stride(stored, method) if stride is None else checked_stride(stride)).motion
+    """The key of motion figures: by default at the smallest stride that has any, and of the fields stored there."""
+    solved = [stack for stack in solved_stacks(stored) if not method or stack.method == method]
+    figures = [stack for stack in solved if stack.kind is MOTION]
+    stride = _smallest_stride(figures or solved) if stride is None else checked_stride(stride)
+    at_stride = [stack for stack in solved if stack.stride == stride]
+    return StackKey(method or choose_method(at_stride or solved), stride).motion
 
 
-def _smallest_stride(stored: Iterable[StackKey], method: str) -> int:
-    strides = (stack.stride for stack in solved_stacks(stored) if stack.method == method)
-    return min(strides, key=shortest_first, default=1)
+def _smallest_stride(stacks: Iterable[StackKey]) -> int:
+    return min((stack.stride for stack in stacks), key=shortest_first, default=1)
 
 
 def choose_method(stored: Collection[StackKey], stride: int | None = None) -> str:
