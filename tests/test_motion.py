@@ -95,7 +95,9 @@ def test_stats_only_keeps_the_same_figures_and_no_field(videos, original, tmp_pa
     assert figures(tmp_path) == figures(original.path) and scores.videos == original.videos
     assert not scores["pan.mkv"].stacks and not any("stacks" in h5py.File(path) for path in shards_of(tmp_path))
     assert "Motion:     tvl1 stride -1: figures of 14 fields in 3 videos" in call("info", tmp_path)[1]
-    assert extract(videos, tmp_path).skipped == 4 and extract(videos, tmp_path, strides=2).done == 4
+    report = extract(videos, tmp_path)
+    assert report.skipped == 4 and "--flow adds them" in report.notes[0]
+    assert not extract(videos, tmp_path, stats_only=True).notes and extract(videos, tmp_path, strides=2).done == 4
     assert not flowprep.open_store(tmp_path)["pan.mkv"].stacks
     outputs = {"correct": ["--gamma", 5], "show": ["pan", "-o", "s.png"], "export": ["-o", "out", "--format", "flo"]}
     for command, arguments in outputs.items():
@@ -130,6 +132,9 @@ FLOW_1, FLOW_4 = StackKey("tvl1", 1), StackKey("tvl1", 4)
         ([FLOW_4.motion], {"stats_only": False}, [FLOW_4]),
         ([FLOW_1, FLOW_4.motion], {}, [FLOW_1, FLOW_4.motion]),
         ([FLOW_1, FLOW_4.motion], {"strides": 4}, [FLOW_4]),
+        ([FLOW_1, FLOW_4.motion], {"gammas": 5}, [FLOW_1._replace(gamma=5), FLOW_4.motion]),
+        ([FLOW_1, FLOW_4.motion], {"codec": "exact"}, [FLOW_1, FLOW_4.motion]),
+        ([FLOW_1, FLOW_4.motion], {"flow": True}, [FLOW_1, FLOW_4]),
     ],
 )
 def test_omitted_options_take_the_stores_values(earlier, options, expected):

@@ -11,7 +11,7 @@ from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, checked_stride, listed, positive_number
 from flowprep.methods import MethodSpec, method_spec, preset_of, recorded_spec
 from flowprep.store.codecs import flow_codec
-from flowprep.store.keys import MOTION, RGB_STACK, StackKey, methods_of, solved_stacks, without_implied_motion
+from flowprep.store.keys import (MOTION, RGB_STACK, StackKey, flow_stacks, methods_of, solved_stacks, without_implied_motion)
 from flowprep.store.resolver import DEFAULT_METHOD, likely_scales
 from flowprep.store.settings import Settings, deciding_params
 from flowprep.video.geometry import Geometry
@@ -92,16 +92,17 @@ class Request:
     def _models(self, earlier: frozenset[StackKey]) -> set[StackKey]:
         """The earlier stacks, as fields or as motion figures alone if the options say which."""
         about_fields = (self.gammas, self.scale, self.remove_dominant, self.codec, self.precision)
-        describes_fields = bool(self.flow) or any(option is not None for option in about_fields)
+        describes_fields = any(option is not None for option in about_fields)
         models = without_implied_motion(solved_stacks(earlier)) or {StackKey(DEFAULT_METHOD, 1)}
-        if self.stats_only and describes_fields:
+        if self.stats_only and (self.flow or describes_fields):
             raise FlowprepError(
                 "--stats-only keeps no fields, so it contradicts --flow, --gamma, --scale, --remove-dominant, --codec "
                 "and --precision; give one or the other"
             )
         if self.stats_only:
             return {stack.motion for stack in models}
-        if describes_fields or self.stats_only is False:
+        # Where there are fields already, an option such as --gamma is about those.
+        if self.flow or self.stats_only is False or (describes_fields and not flow_stacks(models)):
             return {stack.uncorrected if stack.kind is MOTION else stack for stack in models}
         return models
 

@@ -20,7 +20,7 @@ from flowprep.pipeline.shard_sink import open_shard_sink
 from flowprep.pipeline.space import check_space, estimated_bytes
 from flowprep.store import Store
 from flowprep.store.classes import folder_of, with_new_classes
-from flowprep.store.keys import methods_of, without_implied_motion
+from flowprep.store.keys import flow_stacks, methods_of, solved_stacks, without_implied_motion
 from flowprep.store.marker import FORMAT_VERSION, output_marker
 from flowprep.store.quantising import coarse_step_notes
 from flowprep.store.removals import Tombstone
@@ -43,7 +43,7 @@ class StoreRun:
     """It makes the store, or raises its format, only once it is sure to go ahead. `resources` ends its writing."""
 
     def __init__(self, path: Path, request: Request, options: RunOptions, resources: ExitStack) -> None:
-        self._path, self._options, self._resources = path, options, resources
+        self._path, self._request, self._options, self._resources = path, request, options, resources
         self._started_ns = time.time_ns()
         self._destination: Destination | None = None
         marker = output_marker(path)
@@ -87,6 +87,9 @@ class StoreRun:
             {stack for each in {job.stacks for job in plan.jobs} for stack in without_implied_motion(each)}
         )
 
+        requested = self._settings.requested
+        if solved_stacks(requested) and not flow_stacks(requested) and not self._request.stats_only:
+            report.notes.append("this store keeps motion figures and no fields, as with --stats-only; --flow adds them")
         if plan.ambiguous:
             which = counted_examples(plan.ambiguous, "video")
             report.notes.append(
