@@ -11,7 +11,15 @@ from flowprep.errors import FlowprepError
 from flowprep.limits import MAX_STACKS, checked_stride, listed, positive_number
 from flowprep.methods import MethodSpec, method_spec, preset_of, recorded_spec
 from flowprep.store.codecs import flow_codec
-from flowprep.store.keys import (MOTION, RGB_STACK, StackKey, flow_stacks, methods_of, solved_stacks, without_implied_motion)
+from flowprep.store.keys import (
+    MOTION,
+    RGB_STACK,
+    StackKey,
+    flow_stacks,
+    methods_of,
+    solved_stacks,
+    without_implied_motion,
+)
 from flowprep.store.resolver import DEFAULT_METHOD, likely_scales
 from flowprep.store.settings import Settings, deciding_params
 from flowprep.video.geometry import Geometry
@@ -74,13 +82,13 @@ class Request:
         }
         # Earlier stacks that differ only in what is given now lead to the same new ones.
         replaced = {name: values[0] for name, values in given.items() if values}
-        models = {stack._replace(**replaced) for stack in self._models(earlier)}
+        models = {(stack.kind, stack._replace(**replaced)) for stack in self._models(earlier)}
         stacks = set()
-        for model in models:
+        for kind, model in models:
             choices = (values or [getattr(model, name)] for name, values in given.items())
             for method, stride, gamma, remove_dominant in product(*choices):
                 stack = StackKey(method, stride, gamma, model.scale, remove_dominant)
-                if model.kind is MOTION:
+                if kind is MOTION:
                     stacks.add(stack.motion)
                 else:
                     corrections = (Correction(gamma, each, remove_dominant) for each in self._scales(stack, earlier))
