@@ -95,6 +95,7 @@ def test_stats_only_keeps_the_same_figures_and_no_field(videos, original, tmp_pa
     assert figures(tmp_path) == figures(original.path) and scores.videos == original.videos
     assert not scores["pan.mkv"].stacks and not any("stacks" in h5py.File(path) for path in shards_of(tmp_path))
     assert "Motion:     tvl1 stride -1: figures of 14 fields in 3 videos" in call("info", tmp_path)[1]
+    assert call("verify", tmp_path)[1].endswith("and the motion figures of 37 fields\n")
     report = extract(videos, tmp_path)
     assert report.skipped == 4 and "--flow adds them" in report.notes[0]
     assert not extract(videos, tmp_path, stats_only=True).notes and extract(videos, tmp_path, strides=2).done == 4
@@ -147,6 +148,12 @@ def test_stats_only_refuses_options_about_fields(options):
         Request(stats_only=True, **options).resolve(None)
 
 
+@pytest.mark.parametrize("gammas", [0, [0, 5]])
+def test_gamma_0_is_refused_and_not_taken_for_stats_only(gammas):
+    with pytest.raises(FlowprepError, match="gamma is 0"):
+        Request(gammas=gammas).resolve(None)
+
+
 def test_with_stats_only_a_gpu_sends_back_only_the_figures(videos, original, tmp_path, monkeypatch):
     device = open_device("emulated")
     monkeypatch.setattr("flowprep.pipeline.task.prove", lambda *_: None)
@@ -180,6 +187,14 @@ def test_copy_remove_and_compaction_keep_figures_with_their_flow(videos, origina
     assert flowprep.remove(store, "pan.mkv", gammas=1).videos == ["pan.mkv"]
     flowprep.remove(store, gammas=1)
     assert not list(store.glob("methods/*"))
+
+
+def test_a_copy_has_the_figures_that_outlived_their_fields(videos, tmp_path):
+    extract(videos, tmp_path / "store", rgb=True)
+    flowprep.remove(tmp_path / "store", "pan.mkv", gammas=1)
+    flowprep.copy(tmp_path / "store", tmp_path / "copy", rgb=False)
+    assert flowprep.ls(tmp_path / "copy") == flowprep.ls(tmp_path / "store")
+    assert flowprep.ls(tmp_path / "copy", "pan.mkv")[0]["motion_px"] > 2
 
 
 def test_stores_of_figures_alone_merge_move_and_shrink(videos, original, tmp_path):
