@@ -27,7 +27,7 @@ def command(store: Path, as_json: bool, failed: bool) -> None:
 
 def _lines(summary: dict[str, Any]) -> list[str]:
     from flowprep.store import StackKey
-    from flowprep.units import format_bytes
+    from flowprep.units import counted, format_bytes
     from flowprep.video.geometry import Geometry
 
     geometry = Geometry(summary["size"], summary["short_side"], summary["fps"])
@@ -47,12 +47,13 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         key = StackKey(*(stack[name] for name in StackKey._fields))
         coarse = f", in steps of up to {stack['step_px']:.3g} px" if stack["step_px"] > summary["precision"] else ""
         derived = ", derived from stored flow" if stack["derived"] else ""
-        count = f"{stack['fields']:,} in {stack['videos']:,} videos"
+        count = f"{stack['fields']:,} in {counted(stack['videos'], 'video')}"
         rows.append(("Stack", f"{key}: {count}, {stack['codec']}{coarse}{derived}"))
     for each in summary["motion"]:
-        count = f"{each['fields']:,} fields in {each['videos']:,} videos"
+        count = f"{counted(each['fields'], 'field')} in {counted(each['videos'], 'video')}"
         rows.append(("Motion", f"{each['method']} stride {each['stride']}: figures of {count}"))
-    rows += [("Dropped", f"stride {stride} for {n:,} short videos") for stride, n in summary["dropped_strides"].items()]
+    for stride, videos in summary["dropped_strides"].items():
+        rows.append(("Dropped", f"stride {stride} for {counted(videos, 'short video')}"))
     remarks = {
         "Unfinished": (summary["unfinished_videos"], "videos; run extract again"),
         "Notes": (len(summary["notes"]), "videos; --json lists them"),

@@ -6,7 +6,7 @@ from flowprep.cli import options as shared
 from flowprep.cli.text import echo_some, step_progress
 from flowprep.errors import DamagedStoreError, RunAbortedError
 from flowprep.printing import say
-from flowprep.units import format_bytes
+from flowprep.units import counted, format_bytes
 
 
 @click.command("verify")
@@ -37,9 +37,9 @@ def command(store: Path, compact: bool, sources: bool) -> int:
             freed_bytes, is_complete = compaction.compact(destination, on_progress=on_progress)
         rest = "" if is_complete else "; the rest must wait, as another run is writing to the store"
         click.echo(f"Freed {format_bytes(freed_bytes)}{rest}")
-    click.echo(
-        f"{result.shards:,} shards checked, {len(result.damaged):,} damaged; {result.items:,} fields and frames read"
-    )
+    figures = f", and the motion figures of {counted(result.figures, 'field')}" if result.figures else ""
+    read = f"{result.items:,} fields and frames read{figures}"
+    click.echo(f"{counted(result.shards, 'shard')} checked, {len(result.damaged):,} damaged; {read}")
     return 1 if result.damaged or result.problems or outdated else 0
 
 

@@ -21,6 +21,7 @@ from flowprep.store.writing import Say, open_for_writing, set_aside, settle
 class Verified:
     shards: int = 0
     items: int = 0  # fields and frames read back
+    figures: int = 0  # fields whose motion figures were read back
     damaged: dict[str, str] = field(default_factory=dict)  # shard -> what is wrong
     problems: list[str] = field(default_factory=list)  # what is lost, now that those are set aside
 
@@ -34,19 +35,21 @@ def verify(path: Path, say: Say = lambda text: None, on_progress: OnProgress = l
     _check_side_files(store)
     shards = sorted([*store.index.shards, *store.index.damaged])
 
-    def check(shard: str) -> int:
+    def check(shard: str) -> tuple[int, int]:
         try:
             return _check_shard(path, shard)
         except ShardGoneError:  # a compaction has replaced it, or it is found lost below
-            return 0
+            return 0, 0
         except DamagedStoreError as error:
             result.damaged[shard] = str(error.__context__ or error)
-            return 0
+            return 0, 0
 
     pool = ThreadPoolExecutor(count_cores())
     try:
-        for items in pool.map(check, shards):
-            result.shards, result.items = result.shards + 1, result.items + items
+        for items, figures in pool.map(check, shards):
+            result.shards += 1
+            result.items += items
+            result.figures += figures
             on_progress(result.shards, len(shards))
     finally:
         pool.shutdown(cancel_futures=True)
@@ -67,7 +70,8 @@ def _check_side_files(store: Store) -> None:
             store.index.held_by(shard)
 
 
-def _check_shard(store: Path, shard: str) -> int:
+def _check_shard(store: Path, shard: str) -> tuple[int, int]:
+    """The numbers of its fields and frames, and of its rows of motion figures."""
     entries = [Entry.from_json(entry, shard) for entry in read_manifest(store, shard).entries]
     count = 0
     with open_shard(store, shard) as file:
@@ -80,4 +84,4 @@ def _check_shard(store: Path, shard: str) -> int:
             if part.codec.is_hdf5_chunk and file[part.dataset].attrs["scale"] != part.encoding.step_px:
                 raise DamagedStoreError(f"{part.dataset} has the wrong scale")
             count += sum(len(items) for _, items in read_checked(store, part, part.start))
-    return count
+    return count, max(ends, default=0)
