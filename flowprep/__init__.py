@@ -5,7 +5,10 @@
     fields = store[store.videos[0]].flow(stride=4)[:10]  # (10, 2, H, W) float32, in pixels
     images = flowprep.flow_to_image(fields)  # (10, H, W, 3) uint8
 
-For training, `flowprep.train.FlowClips` gives clips as tensors, and `flowprep.loading.ClipSampler` as NumPy arrays.
+For training:
+
+    from flowprep.train import FlowClips  # clips as tensors
+    from flowprep.loading import ClipSampler  # the same as NumPy arrays, without PyTorch
 """
 
 from importlib import import_module
