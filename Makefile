@@ -37,7 +37,7 @@ test-oldest:
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/test_kernels_compile.py
 
 bench: $(VENV)/.dev
-	for name in solver pipeline decoding memory large_store methods raft motion occlusion loading lossless traffic; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
+	for name in solver pipeline decoding estimates memory large_store methods raft motion occlusion loading lossless traffic; do $(BIN)/python -m benchmarks.$$name $(BENCH_DATA) || exit; done
 
 # Tests and times this machine's GPU, into gpu-report.json. It has an environment of its own, because PyTorch brings
 # CUDA 13's libraries, which break CuPy under an older driver.
