@@ -195,6 +195,9 @@ def test_a_copy_has_the_figures_that_outlived_their_fields(videos, tmp_path):
     flowprep.copy(tmp_path / "store", tmp_path / "copy", rgb=False)
     assert flowprep.ls(tmp_path / "copy") == flowprep.ls(tmp_path / "store")
     assert flowprep.ls(tmp_path / "copy", "pan.mkv")[0]["motion_px"] > 2
+    flowprep.remove(tmp_path / "store", ["edited.mkv", "cut.mkv"], gammas=1)  # the last of the store's flow
+    assert flowprep.copy(tmp_path / "store", tmp_path / "frames").copied == 4
+    assert not figures(tmp_path / "frames")
 
 
 def test_stores_of_figures_alone_merge_move_and_shrink(videos, original, tmp_path):

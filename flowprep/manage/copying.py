@@ -20,7 +20,7 @@ from flowprep.store.codecs import FlowCodec, flow_codec
 from flowprep.store.compaction import OnProgress
 from flowprep.store.filters import StackFilter
 from flowprep.store.history import Version
-from flowprep.store.keys import FLOW, Encoding, with_motion
+from flowprep.store.keys import FLOW, MOTION, Encoding, with_motion
 from flowprep.store.marker import output_marker
 from flowprep.store.records import Entry
 from flowprep.store.selection import Patterns, matching_keys
@@ -49,9 +49,11 @@ class _Choice(NamedTuple):
     stacks: StackFilter
     codec: FlowCodec | None
 
-    def of(self, version: Version) -> set[StackKey]:
-        """The stacks to copy. Flow that is chosen by its γ or scale brings its motion figures."""
-        return version.stacks.keys() & with_motion(self.stacks.passing(version.stacks))
+    def of(self, version: Version, store: Store) -> set[StackKey]:
+        """The stacks to copy. Motion figures come with their flow, or alone while `store` still computes them."""
+        asked = with_motion(store.settings.requested)
+        chosen = [stack for stack in self.stacks.passing(version.stacks) if stack.kind is not MOTION or stack in asked]
+        return version.stacks.keys() & with_motion(chosen)
 
     def encoding(self, stack: StackKey, version: Version) -> Encoding:
         """Lossy flow stays as it is, since another codec's name would promise what it has lost."""
@@ -177,7 +179,7 @@ class _Copier:
         versions = {store: store.index.version(key) for store in holders}
         best: dict[StackKey, tuple[Store, Encoding]] = {}
         for store, version in versions.items():
-            for stack in self._choice.of(version):
+            for stack in self._choice.of(version, store):
                 encoding = self._choice.encoding(stack, version)
                 if stack not in best or encoding.fidelity > best[stack][1].fidelity:
                     best[stack] = (store, encoding)
