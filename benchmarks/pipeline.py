@@ -4,23 +4,17 @@ import os
 import re
 import shutil
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-import av
-import cv2
-import numpy as np
 
 from benchmarks.common import Setup, Timed, copies, main, timed_command
 from benchmarks.solver import workload
 from flowprep.bench.solver import solver_rate
-from flowprep.bench.timing import measure
 from flowprep.devices import get_device
 from flowprep.devices.hardware import count_cores
 from flowprep.methods import method_spec
-from flowprep.video.decode import Decoded, decode, read_video
+from flowprep.video.decode import read_video
 from flowprep.video.encode import write_video
-from flowprep.video.geometry import GREY, RGB, Geometry
+from flowprep.video.geometry import RGB, Geometry
 
 STANDARD = ("--size", "340x256")
 
@@ -99,36 +93,6 @@ def codecs(setup: Setup) -> None:
         print(f"{command[0]}: {run.seconds:.1f} s; {run.output.splitlines()[-1]}")
 
 
-def _only_decode(path: Path) -> int:
-    with av.open(str(path)) as file:
-        file.streams.video[0].thread_count = 1
-        return sum(1 for _ in file.decode(video=0))
-
-
-def _decode_and_shrink(path: Path) -> int:
-    return sum(len(frames) for (frames,) in decode(str(path), Geometry(short_side=256), [GREY], Decoded()))
-
-
-def high_definition(setup: Setup) -> None:
-    """H.264 at a streaming bit rate, enlarged from a clip, with grain so that the bits are needed."""
-    cores, noise = count_cores(), np.random.default_rng(0)
-    for size, bit_rate in (((1280, 720), "5M"), ((1920, 1080), "8M")):
-        path, grain = setup.folder / f"{size[1]}p.mp4", noise.integers(0, 12, (7, *size[::-1], 3), np.uint8)
-        small = read_video(setup.clips[2], view=RGB, stop=150)
-        frames = (cv2.add(cv2.resize(frame, size), grain[t % 7]) for t, frame in enumerate(small))
-        write_video(path, frames, 30, options={"b": bit_rate, "preset": "veryfast"})
-        with ProcessPoolExecutor(cores) as pool:
-            bare, shrunk = (
-                measure(lambda work=work, path=path: list(pool.map(work, [path] * cores)), cores * len(small), 3)
-                for work in (_only_decode, _decode_and_shrink)
-            )
-        print(f"{size[1]}p frames/s on all cores: decoding alone {bare}, with shrinking {shrunk}")
-        if on_gpu(setup):  # on a CPU the solver, not decoding, sets the pace
-            videos = copies([path], round(15 * bare.median / len(small)), setup.folder / "videos")
-            rate, _ = extract(setup, f"{size[1]}p to short side 256", videos, "--short-side", 256)
-            print(f"that is {rate / bare.median:.0%} of decoding alone")
-
-
 def memory(setup: Setup) -> None:
     """At a small size and schedule, so that a CPU gets through 20,000 frames."""
     frames, quick = read_video(setup.clips[0], Geometry((160, 120)), RGB, stop=50), ("--set", "iterations=2")
@@ -151,4 +115,4 @@ def scaling(setup: Setup) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [start, nine_strides, presets, stride_one, short_clips, codecs, high_definition, memory, scaling])
+    main(__doc__, [start, nine_strides, presets, stride_one, short_clips, codecs, memory, scaling])
