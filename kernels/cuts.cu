@@ -8,7 +8,7 @@ constexpr int WARP = 32;
 constexpr int COLUMNS = 32, ROWS = 24, CELLS = ROWS * COLUMNS;
 constexpr int REACH_X = 12, REACH_Y = 9;  // the largest shift that is tried, in cells
 constexpr int SHIFTS_X = 2 * REACH_X + 1, SHIFTS_Y = 2 * REACH_Y + 1, SHIFTS = SHIFTS_X * SHIFTS_Y;
-enum Change { ORDINARY, REPEAT, CUT };
+enum Change { ORDINARY, REPEAT, CUT, IDENTICAL };
 
 // frames: (N, height, width) uint8. previous: the frame before the first. One thread a cell.
 extern "C" __global__ void shrink(
@@ -126,12 +126,15 @@ extern "C" __global__ void classify(
 {
     const float* const own = cells + (size_t)blockIdx.y * 3 * CELLS;
     float changed_cells = 0.f;
+    float pixel_gap = 0.f;
     float gap = 0.f;
     for (int i = threadIdx.x; i < CELLS; i += WARP) {
+        pixel_gap += own[2 * CELLS + i];
         changed_cells += own[2 * CELLS + i] > most_repeat_gap;
         gap += fabsf(own[CELLS + i] - own[i]);
     }
     Change change = warp_sum(changed_cells) > 0.f ? ORDINARY : REPEAT;
+    if (warp_sum(pixel_gap) == 0.f) change = IDENTICAL;
     if (warp_sum(gap) >= least_cut_gap * CELLS && !are_alike(own, flat, least_likeness)) change = CUT;
     if (threadIdx.x == 0) changes[(first_slot + blockIdx.y) % slots] = change;
 }

@@ -9,7 +9,7 @@ constexpr int WARP = 32;
 constexpr int GRID = 16;  // the camera is fitted to GRID x GRID vectors
 constexpr int GUESSES = 64;
 constexpr int FIGURES = 10;
-enum Change { ORDINARY, REPEAT, CUT };  // as in cuts.cu
+enum Change { ORDINARY, REPEAT, CUT, IDENTICAL };  // as in cuts.cu
 
 // A vector, at a place that runs from -1 to 1 across the frame.
 struct Sample { float x, y, u, v; };
@@ -152,15 +152,17 @@ extern "C" __global__ void collect(
     if (threadIdx.x != 0) return;
     bool has_cut = false;
     bool only_repeats = true;
+    bool all_identical = true;
     for (int step = 1; step <= spans[2 * n + 1]; ++step) {
         const int change = changes[(spans[2 * n] + step) % slots];
         has_cut |= change == CUT;
-        only_repeats &= change == REPEAT;
+        only_repeats &= change == REPEAT || change == IDENTICAL;
+        all_identical &= change == IDENTICAL;
     }
     float* const out = figures + (size_t)n * FIGURES;
     out[0] = rounded(speeds / (width * height), step_px);
     out[1] = rounded(object_speeds / (width * height), step_px);
     for (int i = 0; i < 6; ++i) out[2 + i] = rounded(cameras[6 * n + i], step_px);
     out[8] = has_cut;
-    out[9] = only_repeats && out[0] < still;
+    out[9] = all_identical || (only_repeats && out[0] < still);
 }

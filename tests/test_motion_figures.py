@@ -11,7 +11,7 @@ from flowprep.methods.motion import MotionMeter
 from flowprep.video.layers import noise_texture
 from tests.scenes import filmed, joined
 
-ORDINARY, REPEAT, CUT = range(3)
+ORDINARY, REPEAT, CUT, IDENTICAL = range(4)
 SIZE = (128, 96)
 SCENE, OTHER = (noise_texture(np.random.default_rng(seed), *SIZE) for seed in (0, 1))
 
@@ -68,6 +68,15 @@ def test_cuts_are_told_from_flashes_fades_and_repeats(device):
     assert changes(device, [scene * bars, other * bars]) == [CUT]
 
 
+def test_identical_frames_are_a_repeat_whatever_motion_a_method_sees(device):
+    scene = SCENE[..., 1] // 2
+    meter = MotionMeter(device, *scene.shape, slots=3)
+    meter.cuts.push(device.upload(np.stack([scene, scene, scene + 1])), first_slot=0)
+    flow = device.upload(np.full((3, 2, *scene.shape), 0.2, np.float32))
+    figures = device.download(meter.measure(flow, np.array([[0, 1], [1, 2], [0, 2]])))
+    assert figures[:, 9].tolist() == [1, 0, 0]
+
+
 @given(st.integers(16, 70), st.integers(16, 70), st.integers(1, 4), st.integers(0, 4))
 def test_changes_do_not_depend_on_size_batch_or_slot(height, width, batch, first_slot):
     scene, other = SCENE[:height, :width, 1], OTHER[:height, :width, 1]
@@ -76,7 +85,7 @@ def test_changes_do_not_depend_on_size_batch_or_slot(height, width, batch, first
     for start in range(0, 5, batch):
         finder.push(frames[start : start + batch], (first_slot + start) % 5)
     found = np.roll(finder.changes, -first_slot)[1:].tolist()
-    assert found == changes(get_device("cpu"), frames) and found[0] == REPEAT and found[2] == ORDINARY
+    assert found == changes(get_device("cpu"), frames) and found[0] == IDENTICAL and found[2] == ORDINARY
 
 
 def test_the_twins_shrink_odd_sizes_alike(cuda_device):

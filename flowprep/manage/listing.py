@@ -66,7 +66,8 @@ def _motion_cells(video: Video, store: Store) -> tuple[float | None, ...]:
     speeds, object_speeds = motion["motion_px"][is_in_shot], motion["object_motion_px"][is_in_shot]
     if not len(speeds):
         return None, None, None, cuts
-    totals = (speeds.sum(), object_speeds.sum(), np.count_nonzero(speeds < STILL_PX))
+    is_still = (speeds < STILL_PX) | motion["is_repeat"][is_in_shot]
+    totals = (speeds.sum(), object_speeds.sum(), np.count_nonzero(is_still))
     return *(round(float(total) / len(speeds), 3) for total in totals), cuts
 
 

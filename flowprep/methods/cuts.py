@@ -23,7 +23,7 @@ class CutFinder:
 
     Attributes
     ----------
-    changes : (slots,) uint8 on the device: 1 for a repeat, 2 for a cut, and otherwise 0
+    changes : (slots,) uint8 on the device: 1 for a repeat, 2 for a cut, 3 for the very same pixels, and otherwise 0
     """
 
     def __init__(self, device: Device, height: int, width: int, slots: int) -> None:

@@ -7,7 +7,7 @@ from flowprep.devices.cpu.jit import jit
 COLUMNS, ROWS = 32, 24
 REACH_X, REACH_Y = 12, 9
 SHIFTS_X, SHIFTS_Y = 2 * REACH_X + 1, 2 * REACH_Y + 1
-ORDINARY, REPEAT, CUT = range(3)
+ORDINARY, REPEAT, CUT, IDENTICAL = range(4)
 _SHIFTS_AT_ONCE = 32  # SHIFTS_X, rounded up to whole vectors
 
 
@@ -125,12 +125,15 @@ def classify(
 ) -> None:
     for n in range(len(cells)):
         own = cells[n]
-        changed_cells, gap = 0, 0.0
+        changed_cells, pixel_gap, gap = 0, 0.0, 0.0
         for y in range(ROWS):
             for x in range(COLUMNS):
+                pixel_gap += own[2, y, x]
                 changed_cells += own[2, y, x] > most_repeat_gap
                 gap += abs(own[1, y, x] - own[0, y, x])
         change = ORDINARY if changed_cells else REPEAT
+        if pixel_gap == 0:
+            change = IDENTICAL
         if gap >= least_cut_gap * ROWS * COLUMNS and not _are_alike(own, flat, least_likeness):
             change = CUT
         changes[(first_slot + n) % slots] = change

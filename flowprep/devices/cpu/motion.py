@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from flowprep.devices.cpu.cuts import CUT, REPEAT
+from flowprep.devices.cpu.cuts import CUT, IDENTICAL, REPEAT
 from flowprep.devices.cpu.jit import inline, jit
 from flowprep.devices.cpu.lanes import LANES, load, store, total
 
@@ -153,11 +153,12 @@ def collect(
     figures: np.ndarray,
 ) -> None:
     for n in range(len(figures)):
-        has_cut, only_repeats = False, True
+        has_cut, only_repeats, all_identical = False, True, True
         for step in range(1, spans[n, 1] + 1):
             change = changes[(spans[n, 0] + step) % slots]
             has_cut |= change == CUT
-            only_repeats &= change == REPEAT
+            only_repeats &= change in (REPEAT, IDENTICAL)
+            all_identical &= change == IDENTICAL
         speeds = object_speeds = 0.0
         for column in range(width):
             speeds += sums[n, 0, column]
@@ -166,4 +167,5 @@ def collect(
         figures[n, 1] = _rounded(object_speeds / (width * height), step_px)
         for i in range(6):
             figures[n, 2 + i] = _rounded(cameras[n, i // 3, i % 3], step_px)
-        figures[n, 8], figures[n, 9] = has_cut, only_repeats and figures[n, 0] < still
+        figures[n, 8] = has_cut
+        figures[n, 9] = all_identical or (only_repeats and figures[n, 0] < still)
