@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowprep.errors import DamagedStoreError
-from flowprep.methods.motion import STILL_PX
+from flowprep.motion_figures import STILL_PX
 from flowprep.store import Sample, StackKey, Store, Video, open_store
 from flowprep.store.keys import describe_stacks, shortest_first
 from flowprep.store.resolver import DEFAULT_METHOD

@@ -10,9 +10,8 @@ import numpy as np
 
 from flowprep.devices import Array, Device
 from flowprep.methods.cuts import CutFinder
+from flowprep.motion_figures import FIGURES, STILL_PX
 
-FIGURES = 10  # of a field; docs/format.md lists them
-STILL_PX = 0.1  # the mean length of the vectors in a still scene, which come from noise, is below this
 _GRID, _GUESSES, _WARP = 16, 64, 32  # as in the kernels
 _STEP_PX = 1 / 64  # figures are rounded to it, which leaves most of their bytes zero
 _NOISE_PX2 = 0.1**2
@@ -48,8 +47,7 @@ class MotionMeter:
 @cache
 def _triples() -> np.ndarray:
     """(_GUESSES, 3) int32: places in the grid, counted along its rows. They are the same in every run."""
-    y, x = np.random.RandomState(0).randint(
-        _GRID, size=(2, 16 * _GUESSES, 3)
-    )  # its stream is frozen, unlike Generator's
+    random = np.random.RandomState(0)  # its stream is frozen, unlike Generator's
+    y, x = random.randint(_GRID, size=(2, 16 * _GUESSES, 3))
     twice_area = np.abs((x[:, 1] - x[:, 0]) * (y[:, 2] - y[:, 0]) - (x[:, 2] - x[:, 0]) * (y[:, 1] - y[:, 0]))
     return (y * _GRID + x)[twice_area >= 2 * _LEAST_TRIANGLE][:_GUESSES].astype(np.int32)

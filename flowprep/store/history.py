@@ -1,6 +1,7 @@
 """How the entries of several shards add up to one video."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 
 from flowprep.store.keys import Encoding, StackKey
@@ -10,6 +11,7 @@ from flowprep.video.sources import Fingerprint, is_gone
 # Release 0.1.0 took the first video stream, never mirrored it, kept the upper 8 bits of deeper frames, and closed the
 # gaps of an AVI with reordered frames.
 _FORMAT_1_DECODING: Decoding = {"stream": 0, "mirrored": 0, "brightness": "", "empty_slots": 0}
+_length = lru_cache(maxsize=1 << 16)(StackKey.length)
 
 
 class Version:
@@ -29,12 +31,26 @@ class Version:
         self.described = next((entry for entry in entries if entry.facts), None)
         self.facts = self.described.facts if self.described else None
         self.dropped_strides = sorted({s for entry in entries if entry.facts for s in entry.facts.dropped_strides})
-        encoded: dict[tuple[StackKey, Encoding], list[Part]] = {}
-        for entry in entries:
-            for part in entry.parts:
-                encoded.setdefault((part.stack, part.encoding), []).append(part)
         self.stacks: dict[StackKey, list[Part]] = {}
         self.unfinished: list[Part] = []
+        parts = [part for entry in entries for part in entry.parts]
+        if not self._take_if_each_is_a_stack(parts):
+            self._assemble(parts)
+
+    def _take_if_each_is_a_stack(self, parts: list[Part]) -> bool:
+        """The usual case, which is worth a short way in a store of millions of parts."""
+        if self.facts is None:
+            return False
+        frames = self.facts.frames
+        whole = {part.stack: [part] for part in parts if part.start == 0 < part.stop == _length(part.stack, frames)}
+        if len(whole) == len(parts):
+            self.stacks = whole
+        return len(whole) == len(parts)
+
+    def _assemble(self, all_parts: list[Part]) -> None:
+        encoded: dict[tuple[StackKey, Encoding], list[Part]] = {}
+        for part in all_parts:
+            encoded.setdefault((part.stack, part.encoding), []).append(part)
         for (stack, encoding), parts in encoded.items():
             if stack in self.stacks and encoding.fidelity <= self.stacks[stack][0].encoding.fidelity:
                 continue

@@ -8,6 +8,7 @@ from itertools import chain, compress, repeat
 from operator import is_not
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from flowprep.errors import DamagedStoreError
@@ -117,7 +118,7 @@ class Index:
             block = self.blocks[number]
             for listed, line in zip(block.keys, block.lines):
                 if listed == key:
-                    yield Entry.from_json(json.loads(line), block.shard)
+                    yield _entry(line, block.shard)
 
     def entries_by_shard(self, shards: Collection[str]) -> Iterator[tuple[str, list[Entry]]]:
         blocks: dict[str, list[Block]] = {}
@@ -125,14 +126,14 @@ class Index:
             if block.shard in shards:
                 blocks.setdefault(block.shard, []).append(block)
         for shard, own in blocks.items():
-            yield shard, [Entry.from_json(json.loads(line), shard) for block in own for line in block.lines]
+            yield shard, [_entry(line, shard) for block in own for line in block.lines]
 
     def held_by(self, shard: str) -> list[Held]:
         """What an expected shard should hold."""
         if self.marker.format_version > 1:
             return read_receipt(self.store, shard)
         lines = (line for block in self._cached_blocks if block.shard == shard for line in block.lines)
-        return held_by(Entry.from_json(json.loads(line), shard) for line in lines)
+        return held_by(_entry(line, shard) for line in lines)
 
     def doubtful_keys(self) -> set[str]:
         """The keys that need their history looked at. Every other key is a visible video with no failure."""
@@ -150,6 +151,14 @@ class Index:
             with suppress(OSError):
                 save_cache(self.store, Cache(self.shards, self._origins, self.blocks))
             self._outdated = False
+
+
+def _entry(line: str, shard: str) -> Entry:
+    """msgspec is several times as fast, but refuses the lone surrogates of a file name that is not UTF-8."""
+    try:
+        return Entry.from_json(msgspec.json.decode(line), shard)
+    except msgspec.DecodeError:
+        return Entry.from_json(json.loads(line), shard)
 
 
 def _places(blocks: list[Block]) -> dict[str, tuple[int, ...]]:

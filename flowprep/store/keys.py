@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from flowprep.correction import DEFAULT_SCALE_PX, Correction
-from flowprep.methods.motion import FIGURES
+from flowprep.motion_figures import FIGURES
 from flowprep.store.codecs import FLOW_CODECS, FRAME_CODEC, MOTION_CODEC, Codec
 from flowprep.store.quantising import step_px
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from flowprep.methods.motion import FIGURES
+from flowprep.motion_figures import FIGURES
 from flowprep.slicing import ceil_div
 from flowprep.store.records import MOTION_TABLE, Part
 from flowprep.store.shard import open_shard, reporting_damage

@@ -1,8 +1,8 @@
 """What a shard's manifest says about its content."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -38,23 +38,29 @@ class Part(NamedTuple):
         return {"kind": self.stack.kind.name, **self.stack._asdict(), **self.encoding._asdict(), **place}
 
 
-def parts_in(entry: dict[str, Any], shard: str) -> Iterator[Part]:
+def parts_in(entry: dict[str, Any], shard: str) -> list[Part]:
     """The parts of an entry that is given as JSON."""
-    for part in entry["stacks"]:
-        stack, encoding = _stack_and_encoding(_stack_values(part), _encoding_values(part))
-        yield Part(stack, encoding, part["start"], part["stop"], part["dataset"], shard)
-    for part in entry.get("motion", ()):
-        stack = _motion_key(part["method"], part["stride"])
-        yield Part(stack, MOTION_ENCODING, part["start"], part["stop"], MOTION_TABLE, shard, part["first_row"])
+    stacks = [
+        _new_part((*_stack_and_encoding(*_stack_values(part)), *_place_values(part), shard, 0))
+        for part in entry["stacks"]
+    ]
+    motion = [
+        _new_part((_motion_key(method, stride), MOTION_ENCODING, start, stop, MOTION_TABLE, shard, first_row))
+        for method, stride, start, stop, first_row in map(_motion_values, entry.get("motion", ()))
+    ]
+    return stacks + motion
 
 
-_stack_values, _encoding_values = itemgetter(*StackKey._fields), itemgetter(*Encoding._fields)
+# A store has millions of parts, so each of these takes one step in C.
+_new_part = partial(tuple.__new__, Part)
+_stack_values = itemgetter(*StackKey._fields, *Encoding._fields)
+_place_values = itemgetter("start", "stop", "dataset")
+_motion_values = itemgetter("method", "stride", "start", "stop", "first_row")
 
 
 @lru_cache(maxsize=4096)
-def _stack_and_encoding(stack: tuple[Any, ...], encoding: tuple[Any, ...]) -> tuple[StackKey, Encoding]:
-    """A store has millions of parts, and few different ones of these."""
-    return StackKey(*stack), Encoding(*encoding)
+def _stack_and_encoding(*values: Any) -> tuple[StackKey, Encoding]:
+    return StackKey(*values[: len(StackKey._fields)]), Encoding(*values[len(StackKey._fields) :])
 
 
 @lru_cache(maxsize=4096)
@@ -131,7 +137,7 @@ class Entry:
             entry["path"],
             Fingerprint(**entry["fingerprint"]),
             entry["revision"],
-            list(parts_in(entry, shard)),
+            parts_in(entry, shard),
             Facts(**entry["video"]) if entry["video"] else None,
             Failure(entry["key"], **entry["failure"]) if entry["failure"] else None,
             entry["written_ns"],
