@@ -99,9 +99,6 @@ def memory(setup: Setup) -> None:
     for count in (300, 20_000):
         write_video(setup.folder / f"{count}.mp4", (frames[t % 50] for t in range(count)))
         extract(setup, f"one clip of {count} frames", setup.folder / f"{count}.mp4", *quick, watch_memory=True)
-    for count in (50, 500):
-        videos = copies([setup.folder / "300.mp4"], count, setup.folder / "videos")
-        extract(setup, f"{count} videos", videos, *quick, watch_memory=True)
 
 
 def scaling(setup: Setup) -> None:
