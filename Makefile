@@ -25,7 +25,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # The tests with the oldest version of each library that setup.cfg allows. Use the oldest Python, too.
 # TORCH=torch==2.13.0 keeps that release instead, such as a CPU build that pip can find.
@@ -56,8 +56,9 @@ $(VENV)/.core: setup.cfg | $(BIN)/python
 		{ [ -z "$$cupy" ] || $(BIN)/pip install -q "$$cupy"; }
 	touch $@
 
+# Most of PyTorch is never imported, so the tests compile and cache only what they use.
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install -q -e '.[train,dev]'
+	$(BIN)/pip install -q --no-compile -e '.[train,dev]'
 	touch $@
 
 clean:
